@@ -1,0 +1,19 @@
+"""Coppice's engine, usable without Ray. The names exported here are the public Python API."""
+
+from .config import EngineConfig
+from .engine import Engine
+from .errors import ConfigError, RequestError
+from .offline import Completion, generate
+from .request import Delta, Request, SamplingParams
+
+__all__ = [
+    "Completion",
+    "ConfigError",
+    "Delta",
+    "Engine",
+    "EngineConfig",
+    "Request",
+    "RequestError",
+    "SamplingParams",
+    "generate",
+]

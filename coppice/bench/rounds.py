@@ -1,0 +1,156 @@
+"""`coppice bench rounds`: the wall-clock time of the engine's own decode loop."""
+
+import gc
+import random
+import time
+from collections import Counter
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import torch
+
+from coppice_kernels.layouts import PAGE_SIZE
+
+from ..config import EngineConfig
+from ..devices import choose_device
+from ..engine import Engine
+from ..errors import ConfigError
+from ..executor import LocalExecutor, Workers
+from ..messages import StepPlan
+from ..pair import resolve
+from ..request import Request, SamplingParams
+from ..settings import FRACTION, Kind, Settings, setting, whole
+from ..workers.drafter import DrafterWorker
+from ..workers.target import PendingResult, TargetWorker
+from .forced import ForcedTarget
+from .probes import kernel_milliseconds, read_bandwidth, stage_milliseconds, weight_bytes
+
+_TEMPERATURE = Kind("a number of at least 0", float, lambda value: type(value) in (int, float) and value >= 0)
+_PROBE_ROUNDS = 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class RoundsConfig(Settings):
+    context: int = setting(1024, whole(1), "prompt tokens for each stream")
+    streams: int = setting(1, whole(1, 4096), "requests decoded at once")
+    accept: int | None = setting(None, whole(1), "force this many tokens a round; the text is then not the model's")
+    rounds: int = setting(50, whole(1), "rounds timed")
+    warm_up_rounds: int = setting(10, whole(1), "rounds run first")
+    temperature: float = setting(0.0, _TEMPERATURE, "0 is greedy")
+    top_k: int = setting(0, whole(0), "0 is no limit")
+    top_p: float = setting(1.0, FRACTION, "1 is no limit")
+
+
+class _Recorder(LocalExecutor):
+    last_plan = StepPlan()
+
+    def submit(self, plan: StepPlan) -> PendingResult:
+        self.last_plan = plan
+        return super().submit(plan)
+
+
+def _fitted(config: EngineConfig, bench: RoundsConfig) -> EngineConfig:
+    """With room for every stream to run to the end, so that none finishes or is preempted while it is timed."""
+    pair = resolve(config)
+    width = pair.drafter.block_size if pair.drafter else 1
+    if bench.accept and bench.accept > min(width, width if config.tree_nodes == "auto" else int(config.tree_nodes)):
+        raise ConfigError(
+            f"accept is {bench.accept}; it may be at most tree_nodes and the drafter's block size, {width}"
+        )
+    prefills = -(-bench.streams * bench.context // config.max_num_batched_tokens)  # earlier streams decode between them
+    length = bench.context + (prefills + bench.warm_up_rounds + bench.rounds + _PROBE_ROUNDS) * width
+    if length > pair.target.max_positions:
+        raise ConfigError(
+            f"context and rounds need up to {length} positions and the model has {pair.target.max_positions}; lower one"
+        )
+    return replace(
+        config,
+        max_model_len=length,
+        max_num_seqs=bench.streams,
+        num_gpu_blocks_override=bench.streams * -(-length // PAGE_SIZE),
+    )
+
+
+def _load(config: EngineConfig, accept: int | None) -> Workers:
+    pair, device = resolve(config), choose_device(config)
+    target = ForcedTarget(pair, device, accept) if accept else TargetWorker(pair, device)
+    return Workers(target, DrafterWorker(pair, device, target.model.vocabulary) if pair.drafter else None)
+
+
+def _gpu_bytes() -> int:
+    gc.collect()
+    if not torch.cuda.is_initialized():
+        return 0
+    torch.cuda.empty_cache()
+    return torch.cuda.memory_reserved()
+
+
+def measure(config: EngineConfig, bench: RoundsConfig, *, profile: bool = False) -> dict[str, Any]:
+    """Figures for one engine. A round here is one for every stream, even where the rows need several passes."""
+    config = _fitted(config, bench)
+    _gpu_bytes()
+    workers = _load(config, bench.accept)
+    began, loaded = time.perf_counter(), _gpu_bytes()
+    executor = _Recorder(workers)
+    round_bytes = _gpu_bytes() - loaded - workers.cached_bytes()
+    engine = Engine(config, _executor=executor)
+    start_up = time.perf_counter() - began
+
+    sampling = SamplingParams(
+        temperature=bench.temperature, top_k=bench.top_k, top_p=bench.top_p, seed=0, ignore_eos=True
+    )
+    tokens, vocabulary = random.Random(0), range(engine.limits.vocab_size)
+    for stream in range(bench.streams):
+        engine.add(Request(str(stream), tokens.choices(vocabulary, k=bench.context), sampling))
+    began, started = time.perf_counter(), 0
+    while started < bench.streams:
+        started += sum(delta.nodes == 0 for delta in engine.step())
+    prefill = time.perf_counter() - began
+
+    def run(rounds: int) -> tuple[float, int, Counter[int]]:
+        began, emitted, sizes = time.perf_counter(), 0, Counter[int]()
+        while sizes.total() < rounds * bench.streams:
+            for delta in engine.step():
+                emitted += len(delta.token_ids)
+                sizes[delta.nodes] += 1
+        return time.perf_counter() - began, emitted, sizes
+
+    run(bench.warm_up_rounds)
+    seconds, emitted, sizes = run(bench.rounds)
+    figures = {
+        "round_ms": round(seconds * bench.streams / sizes.total() * 1e3, 3),
+        "tokens_per_round": round(emitted / sizes.total(), 3),
+        "tokens_per_second": round(emitted / seconds, 1),
+        "tree_sizes": {str(nodes): round(count / sizes.total(), 3) for nodes, count in sorted(sizes.items())},
+        "prefill_seconds": round(prefill, 4),
+        "start_up_seconds": round(start_up, 1),
+        "round_memory_mib": round(round_bytes / 2**20) if executor.on_gpu else None,
+        "weight_bytes": weight_bytes(workers),
+    }
+    if profile and executor.on_gpu:
+        figures["kernels_ms"] = kernel_milliseconds(engine.step)
+    # These rounds go round the scheduler and may write to pages that are not theirs, so they come last.
+    return figures | {"stages_ms": stage_milliseconds(workers, replace(executor.last_plan, grants=()))}
+
+
+def bench_rounds(config: EngineConfig, bench: RoundsConfig, *, profile: bool = False) -> dict[str, Any]:
+    _fitted(config, bench)
+    device = choose_device(config)
+    bandwidth = read_bandwidth(device)
+    figures = measure(config, bench, profile=profile)
+    plain = (
+        figures
+        if config.speculation == "off"
+        else measure(replace(config, speculation="off"), replace(bench, accept=None))
+    )
+    return {
+        "format_version": 1,
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
+        "model": config.model,
+        "tree_nodes": config.tree_nodes,
+        **asdict(bench),
+        "read_gb_per_second": round(bandwidth / 1e9, 1),
+        "floor_ms": round(figures["weight_bytes"] / bandwidth * 1e3, 3),
+        "plain_step_ms": plain["round_ms"],
+        **figures,
+    }

@@ -1,0 +1,30 @@
+"""The `coppice` command."""
+
+import argparse
+import logging
+import sys
+from collections.abc import Sequence
+
+from ..errors import ConfigError, RequestError
+from . import bench, generate, serve, train
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="coppice", description="Serve a model with DFlash drafts and tree verification."
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in (serve, generate, train, bench):
+        summary = module.__doc__
+        module.configure(commands.add_parser(module.__name__.rpartition(".")[2], help=summary, description=summary))
+    flags = parser.parse_args(arguments)
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("coppice").setLevel(logging.INFO)
+    try:
+        flags.run(flags)
+    except (ConfigError, RequestError) as error:
+        print(f"coppice: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    return 0

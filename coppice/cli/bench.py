@@ -1,0 +1,31 @@
+"""Measure the engine."""
+
+import argparse
+import json
+
+from ..bench.rounds import RoundsConfig, bench_rounds
+from ..config import EngineConfig
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    summary = "Time decode rounds against plain steps and the time to read the weights."
+    rounds = parser.add_subparsers(required=True, metavar="BENCHMARK").add_parser(
+        "rounds", help=summary, description=summary
+    )
+    rounds.add_argument("--json", action="store_true", help="print one JSON object")
+    rounds.add_argument("--profile", action="store_true", help="add each GPU kernel's time in a round")
+    RoundsConfig.add_flags(rounds)
+    EngineConfig.add_flags(rounds, without=("max_model_len", "max_num_seqs"))
+    rounds.set_defaults(run=run_rounds)
+
+
+def run_rounds(flags: argparse.Namespace) -> None:
+    report = bench_rounds(EngineConfig.from_flags(flags), RoundsConfig.from_flags(flags), profile=flags.profile)
+    if flags.json:
+        print(json.dumps(report))
+        return
+    for name, value in report.items():
+        parts = value.items() if isinstance(value, dict) else ()
+        print(f"{name:<24}{'' if parts else value}")
+        for part, amount in parts:
+            print(f"  {amount:>10}  {part}")

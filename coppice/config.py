@@ -1,0 +1,47 @@
+"""The settings behind the flags, `cluster.yaml`'s `args` and the Python API."""
+
+from dataclasses import dataclass
+
+from .settings import FRACTION, TEXT, Settings, one_of, setting, whole
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MOST_NODES = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig(Settings):
+    model: str = setting(DEFAULT_MODEL, TEXT, "the target: a hub id or a folder")
+    drafter: str | None = setting(None, TEXT, "a DFlash drafter's hub id or folder; the default model's is bundled")
+    speculation: str = setting("tree", one_of("off", "chain", "tree"), "what a round verifies")
+    tree_nodes: int | str = setting(
+        "auto",
+        whole(1, MOST_NODES).or_word("auto"),
+        "nodes a round, the anchor included; auto follows load and acceptance",
+    )
+    dtype: str = setting(
+        "auto", one_of("auto", "bfloat16", "float16", "float32"), "auto is bfloat16 on a GPU and float32 on CPU"
+    )
+    device: str = setting("auto", one_of("auto", "cuda", "cpu"), "auto takes a GPU where there is one")
+    load_format: str = setting(
+        "auto", one_of("auto", "safetensors", "dummy"), "dummy makes random weights from config.json"
+    )
+    tensor_parallel_size: int = setting(1, whole(1, 1), "GPUs that share the target")
+    placement: str = setting(
+        "split", one_of("split", "fused"), "when serving: a drafter actor, or the drafter in the target's"
+    )
+    max_model_len: int | None = setting(
+        None, whole(2), "prompt plus output; by default the model's limit, or what fits"
+    )
+    max_num_seqs: int = setting(16, whole(1, 4096), "requests decoded at once")
+    max_num_batched_tokens: int = setting(2048, whole(1, 65536), "prompt tokens in one prefill step")
+    gpu_memory_utilization: float = setting(0.9, FRACTION, "the share of each GPU's memory that may be in use")
+    num_gpu_blocks_override: int | None = setting(None, whole(1), "cache pages of 64 tokens, instead of what fits")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerConfig(EngineConfig):
+    served_model_name: str | None = setting(None, TEXT, "the model's name in the API; by default the value of model")
+    chat_template: str | None = setting(
+        None, TEXT, "a Jinja template, or a file holding one, to use instead of the model's"
+    )
+    api_key: str | None = setting(None, TEXT, "the bearer token that clients must send")

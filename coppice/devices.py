@@ -1,0 +1,68 @@
+"""Choosing a device, and moving small data to and from it without waiting for it."""
+
+from collections.abc import Callable
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor
+
+from .config import EngineConfig
+from .errors import ConfigError
+
+_MOST_CPU_CACHE_BYTES = 4 * 2**30
+
+
+def choose_device(config: EngineConfig) -> torch.device:
+    if config.device == "cuda" and not torch.cuda.is_available():
+        raise ConfigError(
+            f"device is cuda, but torch {torch.__version__} finds no GPU; check nvidia-smi, or set device to cpu"
+        )
+    on_gpu = config.device != "cpu" and torch.cuda.is_available()
+    return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+
+
+def choose_dtype(config: EngineConfig, device: torch.device) -> torch.dtype:
+    if config.dtype == "auto":
+        return torch.float32 if device.type == "cpu" else torch.bfloat16
+    return getattr(torch, config.dtype)
+
+
+def spare_memory(device: torch.device, utilization: float) -> tuple[str, int]:
+    """A name that identifies the device across processes, and the bytes that may still be taken on it."""
+    if device.type != "cuda":
+        return device.type, min(psutil.virtual_memory().available // 2, _MOST_CPU_CACHE_BYTES)
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(device)
+    return str(torch.cuda.get_device_properties(device).uuid), int(free - (1 - utilization) * total)
+
+
+def upload(device: torch.device, tensor: Tensor) -> Tensor:
+    """A copy from pageable memory would wait for all the work queued on the GPU."""
+    if device.type == "cuda" and not tensor.is_cuda:
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)
+
+
+def upload_together(device: torch.device, *arrays: np.ndarray) -> list[Tensor]:
+    """Integer arrays as int32 tensors, in one copy. Each starts on 16 bytes, which Triton specialises on."""
+    starts = np.cumsum([0, *(-(-array.size // 4) * 4 for array in arrays)]).tolist()
+    host = np.zeros(starts[-1], np.int32)
+    for start, array in zip(starts, arrays, strict=False):
+        host[start : start + array.size] = array.ravel()
+    flat = upload(device, torch.from_numpy(host))
+    return [flat[start : start + array.size].view(array.shape) for start, array in zip(starts, arrays, strict=False)]
+
+
+def download(tensor: Tensor) -> Callable[[], Tensor]:
+    """Queue a copy to the host. The function returned waits for that copy alone, not for later work."""
+    if not tensor.is_cuda:
+        return lambda: tensor
+    host, done = tensor.to("cpu", non_blocking=True), torch.cuda.Event()
+    done.record()
+
+    def wait() -> Tensor:
+        done.synchronize()
+        return host
+
+    return wait

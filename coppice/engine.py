@@ -1,0 +1,59 @@
+"""The tree-verify loop, batched over all requests. It knows nothing of Ray or HTTP and touches no tensor."""
+
+from collections import deque
+
+from .config import EngineConfig
+from .errors import RequestError
+from .executor import Executor, LocalExecutor, Workers
+from .pair import resolve
+from .request import Delta, Request, RequestLimits
+from .scheduler import Scheduler, Step
+from .shapes import round_shapes
+from .tree_size import TreeSizer
+from .warm_up import time_rounds, warm_prefill
+from .workers.target import PendingResult
+
+
+class Engine:
+    """Call `add`, then `step` while `busy`. One thread at a time may use it."""
+
+    def __init__(self, config: EngineConfig, *, _executor: Executor | None = None) -> None:
+        self._executor = executor = _executor or LocalExecutor(Workers.load(resolve(config)))
+        pair, shapes = executor.pair, round_shapes(executor.pair, executor.on_gpu)
+        self.limits = RequestLimits(
+            pair.target.stack.vocab_size, executor.size.max_model_len, pair.target.eos_token_ids
+        )
+        warm_prefill(executor)
+        sizer = TreeSizer(shapes, time_rounds(executor, shapes) if len(shapes.batches) > 1 else {})
+        self._scheduler = Scheduler(pair, self.limits, executor.size.pages, shapes, sizer)
+        # Lengths and anchors live on the device, so a GPU is given its next step before this one's result is read.
+        self._most_in_flight = 2 if executor.on_gpu else 1
+        self._in_flight: deque[tuple[Step, PendingResult]] = deque()
+
+    @property
+    def busy(self) -> bool:
+        return bool(len(self._scheduler) or self._in_flight)
+
+    def counts(self) -> dict[str, int]:
+        """Running and waiting requests, free cache pages, and preemptions so far."""
+        return self._scheduler.counts()
+
+    def add(self, request: Request) -> None:
+        """Raises RequestError, and changes nothing, if the request cannot be served."""
+        self.limits.check(request)
+        if request.id in self._scheduler:
+            raise RequestError("id", f"{request.id!r} is in use; give each request its own")
+        self._scheduler.add(request)
+
+    def abort(self, request_id: str) -> None:
+        """Free the request's slot and pages. An unknown or finished id is ignored."""
+        self._scheduler.remove(request_id)
+
+    def step(self) -> list[Delta]:
+        """Finish one prefill chunk or one round, and return its new tokens."""
+        while len(self._in_flight) < self._most_in_flight and (step := self._scheduler.plan()):
+            self._in_flight.append((step, self._executor.submit(step.plan)))
+        if not self._in_flight:
+            return []
+        step, result = self._in_flight.popleft()
+        return self._scheduler.record(step, result())

@@ -1,0 +1,89 @@
+"""The one seam between the engine and the workers."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Protocol
+
+from coppice_kernels.layouts import PAGE_SIZE
+
+from .devices import choose_device
+from .errors import ConfigError
+from .messages import CacheSize, MemoryReport, StepPlan
+from .pair import Pair
+from .workers.drafter import DrafterWorker
+from .workers.target import PendingResult, TargetWorker
+
+
+class Executor(Protocol):
+    pair: Pair
+    size: CacheSize
+    on_gpu: bool
+
+    def submit(self, plan: StepPlan) -> PendingResult:
+        """Steps run in the order given. One may be submitted before the last one's result is read."""
+
+
+def size_cache(pair: Pair, reports: Sequence[MemoryReport]) -> CacheSize:
+    """Target and drafter share page ids, so the fullest device decides how many pages there are."""
+    config = pair.config
+    by_device: dict[str, list[MemoryReport]] = defaultdict(list)
+    for report in reports:
+        by_device[report.device].append(report)
+    fitting = min(
+        (min(r.spare_bytes for r in group) - sum(r.working_bytes for r in group))
+        // max(sum(r.page_bytes for r in group), 1)
+        for group in by_device.values()
+    )
+    length = config.max_model_len or pair.target.max_positions
+    pages = config.num_gpu_blocks_override or max(min(fitting, config.max_num_seqs * -(-length // PAGE_SIZE)), 0)
+    if pages * PAGE_SIZE < (config.max_model_len or 1):
+        fix = (
+            "raise num_gpu_blocks_override"
+            if config.num_gpu_blocks_override
+            else "raise gpu_memory_utilization, or lower max_num_seqs or max_num_batched_tokens"
+        )
+        raise ConfigError(
+            f"max_model_len is {length} and the cache has room for {pages * PAGE_SIZE} tokens; lower it, or {fix}"
+        )
+    return CacheSize(pages, min(length, pages * PAGE_SIZE))
+
+
+class Workers:
+    """A target worker and, if there is one, a drafter worker, in one process."""
+
+    def __init__(self, target: TargetWorker, drafter: DrafterWorker | None) -> None:
+        self.target, self.drafter = target, drafter
+        self._all = [target, drafter] if drafter else [target]
+
+    @classmethod
+    def load(cls, pair: Pair, *, with_drafter: bool = True) -> "Workers":
+        target = TargetWorker(pair, choose_device(pair.config))
+        fused = with_drafter and pair.drafter
+        return cls(target, DrafterWorker(pair, target.device, target.model.vocabulary) if fused else None)
+
+    def memory(self) -> list[MemoryReport]:
+        return [worker.memory() for worker in self._all]
+
+    def cached_bytes(self) -> int:
+        return sum(worker.cache.lasting_bytes for worker in self._all)
+
+    def allocate(self, size: CacheSize) -> None:
+        for worker in self._all:
+            worker.allocate(size)
+
+    def submit(self, plan: StepPlan) -> PendingResult:
+        result, features = self.target.step(plan, self.drafter.step(plan) if self.drafter else None)
+        if self.drafter and features:
+            self.drafter.absorb(features)
+        return result
+
+
+class LocalExecutor:
+    def __init__(self, workers: Workers) -> None:
+        self.workers, self.pair = workers, workers.target.pair
+        self.on_gpu = workers.target.device.type == "cuda"
+        self.size = size_cache(self.pair, workers.memory())
+        workers.allocate(self.size)
+
+    def submit(self, plan: StepPlan) -> PendingResult:
+        return self.workers.submit(plan)

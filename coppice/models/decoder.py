@@ -1,0 +1,86 @@
+"""One decoder for every family: the config chooses each layer's mixer."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..weights.sources import Weights
+from .layers import Attention, Batch, GatedDeltaNet, Mlp, Norm
+from .linear import Linear, frozen
+from .rope import Rope
+from .shards import Ranks, shard
+from .spec import StackSpec, TargetSpec
+
+
+class Layer(nn.Module):
+    def __init__(self, weights: Weights, name: str, spec: StackSpec, ranks: Ranks, number: int) -> None:
+        super().__init__()
+        kind = spec.layers[number]
+        index = sum(earlier.recurrent == kind.recurrent for earlier in spec.layers[:number])  # its place in its cache
+        self.mixer_norm, self.mlp_norm = (
+            Norm(weights, f"{name}.{x}_layernorm", spec.hidden_size, spec.eps, spec.norm_offset)
+            for x in ("input", "post_attention")
+        )
+        self.mixer = (
+            GatedDeltaNet(weights, f"{name}.linear_attn", spec, ranks, index)
+            if kind.recurrent
+            else Attention(weights, f"{name}.self_attn", spec, ranks, kind, index)
+        )
+        self.mlp = Mlp(weights, f"{name}.mlp", spec, ranks)
+
+
+class Stack(nn.Module):
+    """Layers and the final norm."""
+
+    def __init__(self, weights: Weights, prefix: str, spec: StackSpec, ranks: Ranks) -> None:
+        super().__init__()
+        self.spec, self.ranks = shard(spec, ranks.size), ranks
+        self.rope = Rope(spec.attention, weights.device)
+        self.layers = [Layer(weights, f"{prefix}layers.{i}", spec, ranks, i) for i in range(len(spec.layers))]
+        self._registered = nn.ModuleList(self.layers)
+        self.norm = Norm(weights, f"{prefix}norm", spec.hidden_size, spec.eps, spec.norm_offset)
+
+    def forward(self, batch: Batch, x: Tensor, taps: tuple[int, ...] = ()) -> tuple[Tensor, Tensor | None]:
+        """The normed output, and the residual stream after each tapped layer, side by side."""
+        ops, residual, streams = batch.ops, None, {}
+        for number, layer in enumerate(self.layers):
+            x, residual = layer.mixer_norm(ops, x, residual)
+            if number - 1 in taps:
+                streams[number - 1] = residual
+            x, residual = layer.mlp_norm(ops, self.ranks.sum(layer.mixer(batch, x)), residual)
+            x = self.ranks.sum(layer.mlp(ops, x))
+        x, streams[len(self.layers) - 1] = self.norm(ops, x, residual)
+        return x, torch.cat([streams[tap] for tap in taps], dim=1).to(x.dtype) if taps else None
+
+
+class Vocabulary(nn.Module):
+    """The target's embedding and head, which its drafter uses too."""
+
+    def __init__(self, weights: Weights, spec: TargetSpec, ranks: Ranks) -> None:
+        super().__init__()
+        shape = (spec.stack.vocab_size, spec.stack.hidden_size)
+        self._ranks, self._mine = ranks, ranks.share(shape[0])
+        self.embedding = frozen(weights.read("model.embed_tokens.weight", shape, (self._mine,)))
+        self.head = Linear(self.embedding if spec.tied else weights.read("lm_head.weight", shape, (self._mine,)))
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        if self._ranks.size == 1:
+            return F.embedding(tokens, self.embedding)
+        local = tokens - self._mine.start
+        held = local.clamp(0, len(self.embedding) - 1)
+        return self._ranks.sum(F.embedding(held, self.embedding) * (held == local)[:, None])
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """In float32: bfloat16 spaces logits near 20 by 0.125, which would turn close calls into ties."""
+        return self._ranks.gather(self.head.in_float32(hidden))
+
+
+class Target(nn.Module):
+    def __init__(self, weights: Weights, spec: TargetSpec, ranks: Ranks) -> None:
+        super().__init__()
+        self.stack = Stack(weights, "model.", spec.stack, ranks)
+        self.vocabulary = Vocabulary(weights, spec, ranks)
+        weights.refuse_unread(spare=("lm_head.weight",))
+
+    def forward(self, batch: Batch, tokens: Tensor, taps: tuple[int, ...]) -> tuple[Tensor, Tensor | None]:
+        return self.stack(batch, self.vocabulary.embed(tokens), taps)

@@ -1,0 +1,130 @@
+"""The pieces of a decoder layer. Each reads its own shard of the weights when it is built."""
+
+from collections.abc import Iterator
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+from coppice_kernels import Ops
+from coppice_kernels.layouts import DeltaGates
+
+from ..weights.sources import Weights
+from .linear import Linear, Part, frozen
+from .shards import Ranks, shard
+from .spec import LayerSpec, StackSpec
+
+
+class Batch(Protocol):
+    """How rows relate to each other and to the caches: a prefill, a round's trees, or training blocks."""
+
+    ops: Ops
+
+    def attend(self, layer: "Attention", qkv: Tensor, gate: Tensor | None) -> Tensor: ...
+
+    def recur(self, layer: "GatedDeltaNet", x: Tensor, gates: DeltaGates) -> Tensor: ...
+
+
+class Norm(nn.Module):
+    def __init__(self, weights: Weights, name: str, size: int, eps: float, offset: float = 0.0) -> None:
+        super().__init__()
+        self._name, self._offset, self.eps = f"{name}.weight", offset, eps
+        self.weight = frozen(weights.read(self._name, (size,), exact=True, typical=1 - offset) + offset)
+
+    def forward(self, ops: Ops, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+        return ops.add_norm(x, residual, self.weight, self.eps)
+
+    def stored(self) -> Iterator[tuple[str, Tensor]]:
+        yield self._name, self.weight - self._offset
+
+
+class Mlp(nn.Module):
+    def __init__(self, weights: Weights, name: str, spec: StackSpec, ranks: Ranks) -> None:
+        super().__init__()
+        mine, shape = ranks.share(spec.mlp_size), (spec.mlp_size, spec.hidden_size)
+        self.gate_up = Linear.read(
+            weights, Part(f"{name}.gate_proj", shape, mine), Part(f"{name}.up_proj", shape, mine)
+        )
+        self.down = Linear.read(weights, Part(f"{name}.down_proj", shape[::-1], columns=mine))
+
+    def forward(self, ops: Ops, x: Tensor) -> Tensor:
+        return self.down(ops.silu_mul(self.gate_up(x)))
+
+
+class Attention(nn.Module):
+    def __init__(self, weights: Weights, name: str, spec: StackSpec, ranks: Ranks, kind: LayerSpec, index: int) -> None:
+        super().__init__()
+        whole, hidden, dim = spec.attention, spec.hidden_size, spec.attention.head_dim
+        self.spec, self.kind, self.index, self.eps = shard(spec, ranks.size).attention, kind, index, spec.eps
+        mine = ranks.share(whole.heads)
+        if whole.gated:  # each head's query rows are followed by its gate rows
+            halves = [
+                Part(f"{name}.q_proj", (2 * whole.heads * dim, hidden), slice(i * dim, (i + 1) * dim))
+                for i in range(2 * mine.start, 2 * mine.stop)
+            ]
+            queries, gates = halves[::2], halves[1::2]
+        else:
+            queries, gates = [Part(f"{name}.q_proj", (whole.heads * dim, hidden), ranks.share(whole.heads, dim))], []
+        kv = [Part(f"{name}.{x}_proj", (whole.kv_heads * dim, hidden), ranks.share(whole.kv_heads, dim)) for x in "kv"]
+        self.qkv = Linear.read(weights, *queries, *kv, *gates)
+        self.out = Linear.read(
+            weights, Part(f"{name}.o_proj", (hidden, whole.heads * dim), columns=ranks.share(whole.heads, dim))
+        )
+        self.q_norm, self.k_norm = (
+            Norm(weights, f"{name}.{x}_norm", dim, spec.eps, spec.norm_offset) if whole.head_norm else None
+            for x in "qk"
+        )
+
+    @property
+    def head_norms(self) -> tuple[Tensor | None, Tensor | None, float]:
+        """The norm arguments of `rotate_store`."""
+        if self.q_norm is None or self.k_norm is None:
+            return None, None, self.eps
+        return self.q_norm.weight, self.k_norm.weight, self.eps
+
+    def keys_and_values(self, x: Tensor) -> Tensor:
+        """[rows, 2 * kv_heads, head_dim], before norm and rotation. A drafter's context needs no queries."""
+        return self.qkv(x, self.spec.heads * self.spec.head_dim).unflatten(1, (-1, self.spec.head_dim))
+
+    def forward(self, batch: Batch, x: Tensor) -> Tensor:
+        spec, projected = self.spec, self.qkv(x)
+        width = (spec.heads + 2 * spec.kv_heads) * spec.head_dim
+        qkv, gate = (projected[:, :width], projected[:, width:]) if spec.gated else (projected, None)
+        return self.out(batch.attend(self, qkv.unflatten(1, (-1, spec.head_dim)), gate))
+
+
+class GatedDeltaNet(nn.Module):
+    def __init__(self, weights: Weights, name: str, spec: StackSpec, ranks: Ranks, index: int) -> None:
+        super().__init__()
+        whole, mine, hidden = spec.delta, shard(spec, ranks.size).delta, spec.hidden_size
+        assert whole and mine
+        self.spec, self.index = mine, index
+        key_width, value_width = whole.key_heads * whole.key_dim, whole.value_heads * whole.value_dim
+        heads, keys, values = ranks.share(whole.value_heads), ranks.share(key_width), ranks.share(value_width)
+        channels = [
+            slice(base + cut.start, base + cut.stop)
+            for base, cut in ((0, keys), (key_width, keys), (2 * key_width, values))
+        ]
+        self.project = Linear.read(
+            weights,
+            *(Part(f"{name}.in_proj_qkv", (whole.channels, hidden), cut) for cut in channels),
+            Part(f"{name}.in_proj_z", (value_width, hidden), values),
+            *(Part(f"{name}.in_proj_{x}", (whole.value_heads, hidden), heads) for x in "ab"),
+        )
+        self._widths = [mine.channels, mine.value_heads * mine.value_dim, mine.value_heads, mine.value_heads]
+        taps = [
+            weights.read(f"{name}.conv1d.weight", (whole.channels, 1, whole.conv_width), (cut,), exact=True)
+            for cut in channels
+        ]
+        self.conv = frozen(torch.cat(taps)[:, 0].T.contiguous())
+        self.a_log, self.dt_bias = (
+            frozen(weights.read(f"{name}.{x}", (whole.value_heads,), (heads,), exact=True))
+            for x in ("A_log", "dt_bias")
+        )
+        self.norm = Norm(weights, f"{name}.norm", whole.value_dim, spec.eps)
+        self.out = Linear.read(weights, Part(f"{name}.out_proj", (hidden, value_width), columns=values))
+
+    def forward(self, batch: Batch, x: Tensor) -> Tensor:
+        qkv, z, a, b = self.project(x).split(self._widths, dim=1)
+        mixed = batch.recur(self, qkv, DeltaGates(a, b, self.a_log, self.dt_bias))
+        return self.out(batch.ops.gated_norm(mixed, z, self.norm.weight, self.norm.eps))

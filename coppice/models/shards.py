@@ -1,0 +1,61 @@
+"""How a model is dealt to tensor-parallel ranks."""
+
+from dataclasses import dataclass, replace
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..errors import ConfigError
+from .spec import StackSpec
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """This process's place among the ranks, and their collectives."""
+
+    rank: int = 0
+    size: int = 1
+    group: "dist.ProcessGroup | None" = None
+
+    def share(self, count: int, width: int = 1) -> slice:
+        """This rank's part of `count` items, each `width` wide. Items fewer than the ranks are replicated."""
+        each, first = max(count // self.size, 1), self.rank * count // self.size
+        return slice(first * width, (first + each) * width)
+
+    def sum(self, x: Tensor) -> Tensor:
+        if self.size > 1:
+            dist.all_reduce(x, group=self.group)
+        return x
+
+    def gather(self, x: Tensor) -> Tensor:
+        """Every rank's x, side by side on the last axis."""
+        if self.size == 1:
+            return x
+        parts = [torch.empty_like(x) for _ in range(self.size)]
+        dist.all_gather(parts, x, group=self.group)
+        return torch.cat(parts, dim=-1)
+
+
+def _divides(spec: StackSpec, size: int) -> bool:
+    counts = [spec.attention.heads, spec.mlp_size, spec.vocab_size, *([spec.delta.key_heads] if spec.delta else [])]
+    kv_heads = spec.attention.kv_heads
+    return all(count % size == 0 for count in counts) and (kv_heads % size == 0 or size % kv_heads == 0)
+
+
+def shard(spec: StackSpec, size: int) -> StackSpec:
+    """The sizes of one rank's share."""
+    attention, delta = spec.attention, spec.delta
+    if not _divides(spec, size):
+        sizes = ", ".join(str(n) for n in range(1, attention.heads + 1) if _divides(spec, n))
+        raise ConfigError(
+            f"tensor_parallel_size is {size}, which does not divide this model's {attention.heads} query heads, "
+            f"{attention.kv_heads} key heads and other sizes; these do: {sizes}"
+        )
+    return replace(
+        spec,
+        vocab_size=spec.vocab_size // size,
+        mlp_size=spec.mlp_size // size,
+        attention=replace(attention, heads=attention.heads // size, kv_heads=max(attention.kv_heads // size, 1)),
+        delta=delta and replace(delta, key_heads=delta.key_heads // size, value_heads=delta.value_heads // size),
+    )

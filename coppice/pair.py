@@ -1,0 +1,76 @@
+"""A target and its drafter, checked against each other before any weights are read."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from .config import DEFAULT_MODEL, EngineConfig
+from .errors import ConfigError
+from .models.shards import shard
+from .models.spec import DrafterSpec, TargetSpec, misfit, read_drafter, read_target
+from .weights.hub import SMALL_FILES, WEIGHT_FILES, fetch
+from .weights.sources import Checkpoint, RandomWeights, Weights
+
+BUNDLED_DRAFTER = Path(__file__).parent / "drafters" / "smollm2-135m-instruct"
+
+
+@dataclass(frozen=True)
+class Pair:
+    config: EngineConfig
+    target: TargetSpec
+    drafter: DrafterSpec | None
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        return self.drafter.taps if self.drafter else ()
+
+    def path_width(self, nodes: int) -> int:
+        """The most tokens that a round of this size can give a sequence."""
+        return min(nodes, self.drafter.block_size) if self.drafter else 1
+
+    def target_weights(self, device: torch.device, dtype: torch.dtype) -> Weights:
+        return self._weights("model", self.config.model, device, dtype)
+
+    def drafter_weights(self, device: torch.device, dtype: torch.dtype) -> Weights:
+        return self._weights("drafter", self.config.drafter or str(BUNDLED_DRAFTER), device, dtype)
+
+    def _weights(self, setting: str, name: str, device: torch.device, dtype: torch.dtype) -> Weights:
+        if self.config.load_format == "dummy":
+            return RandomWeights(device, dtype)
+        return Checkpoint(fetch(setting, name, WEIGHT_FILES), device, dtype)
+
+
+def _folder(setting: str, name: str) -> Path:
+    folder = fetch(setting, name, SMALL_FILES)
+    if not (folder / "config.json").exists():
+        raise ConfigError(
+            f"{setting} is {name}, which has no config.json; copy it there from the release of these weights"
+        )
+    return folder
+
+
+def _drafter(config: EngineConfig, target: TargetSpec) -> DrafterSpec:
+    drafter = read_drafter(_folder("drafter", config.drafter) if config.drafter else BUNDLED_DRAFTER)
+    problem = misfit(drafter, target)
+    if problem and config.drafter:
+        raise ConfigError(
+            f"drafter {config.drafter} does not fit {config.model}: {problem}; "
+            "use a drafter trained for this target"
+        )
+    if problem:
+        raise ConfigError(
+            f"drafter is not set, and the bundled one is for {DEFAULT_MODEL}, not {config.model}: {problem}; "
+            "give a drafter, make one with `coppice train`, or set speculation to off"
+        )
+    return drafter
+
+
+def resolve(config: EngineConfig) -> Pair:
+    target = read_target(_folder("model", config.model))
+    shard(target.stack, config.tensor_parallel_size)
+    if (config.max_model_len or 0) > target.max_positions:
+        raise ConfigError(
+            f"max_model_len is {config.max_model_len} and the model's max_position_embeddings is {target.max_positions}; lower it"
+        )
+    return Pair(config, target, None if config.speculation == "off" else _drafter(config, target))

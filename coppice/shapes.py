@@ -1,0 +1,60 @@
+"""The sizes that a round may have. On a GPU each one is a CUDA graph."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from .models.cache import Cache
+from .pair import Pair
+
+_AUTO_NODES = (1, 4, 8, 16, 32, 64, 128)
+_ROUND_BYTES = 2**30
+_MOST_ROWS = 2048
+_MOST_AUTO_ROWS_ON_CPU = 32  # a CPU is bound by arithmetic well before this
+
+
+@dataclass(frozen=True)
+class Shapes:
+    batches: dict[int, tuple[int, ...]]  # for each tree size, rising: its batch sizes, rising
+
+    def __iter__(self) -> Iterator[tuple[int, int]]:
+        """Every (batch, nodes), the most rows first."""
+        pairs = [(batch, nodes) for nodes, batches in self.batches.items() for batch in batches]
+        return iter(sorted(pairs, key=lambda pair: -pair[0] * pair[1]))
+
+    @property
+    def most_rows(self) -> int:
+        return max(batch * nodes for batch, nodes in self)
+
+    def padded(self, sequences: int, nodes: int) -> int:
+        """The smallest batch that holds the sequences, or the largest there is."""
+        return next((batch for batch in self.batches[nodes] if batch >= sequences), self.batches[nodes][-1])
+
+
+def round_row_bytes(pair: Pair) -> int:
+    """The scratch and logits that one row of a round takes."""
+    return Cache.size(pair.target.stack, torch.bfloat16, rows=1) + 4 * pair.target.stack.vocab_size
+
+
+def _tree_sizes(pair: Pair) -> tuple[int, ...]:
+    wanted, drafter = pair.config.tree_nodes, pair.drafter
+    if drafter is None:
+        return (1,)
+    if pair.config.speculation == "chain":
+        return (min(wanted, drafter.block_size) if isinstance(wanted, int) else drafter.block_size,)
+    return (wanted,) if isinstance(wanted, int) else _AUTO_NODES
+
+
+def round_shapes(pair: Pair, on_gpu: bool) -> Shapes:
+    sizes, sequences = _tree_sizes(pair), pair.config.max_num_seqs
+    rows = min(2 ** (_ROUND_BYTES // round_row_bytes(pair)).bit_length() // 2, _MOST_ROWS)
+    if len(sizes) > 1 and not on_gpu:
+        rows = min(rows, _MOST_AUTO_ROWS_ON_CPU)
+    steps = sorted({1, *(base << shift for base in (2, 3) for shift in range(12))})
+    batches = {}
+    for nodes in sizes:
+        most = sequences if nodes == 1 else min(sequences, max(rows // nodes, len(sizes) == 1))
+        if most:
+            batches[nodes] = (*(batch for batch in steps if batch < most), most)
+    return Shapes(batches)

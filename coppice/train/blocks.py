@@ -1,0 +1,117 @@
+"""Training batches: many blocks of each sequence in one pass, each seeing what it would see when serving."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from coppice_kernels import Ops, ops_for, reference
+from coppice_kernels.layouts import PAGE_SIZE, DeltaGates
+from coppice_kernels.reference.kv import rotate
+
+from ..devices import upload_together
+from ..messages import Span
+from ..models.batches import PrefillBatch
+from ..models.cache import Cache
+from ..models.decoder import Target
+from ..models.dflash import DFlash
+from ..models.layers import Attention, GatedDeltaNet
+from ..models.spec import DrafterSpec, LayerSpec
+from .answers import Answer
+
+# cuDNN's attention plans anew for every length.
+_ATTENTION = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+class Blocks(NamedTuple):
+    """S sequences padded to L tokens, with A blocks each."""
+
+    rows: Tensor  # [S, L] each position's row among the packed tokens
+    positions: Tensor  # [S, A, block]
+    inputs: Tensor  # [S, A, block] the anchor, then masks
+    labels: Tensor  # [S, A, block - 1]; -1 past the end of the answer
+
+
+def make_blocks(answers: Sequence[Answer], anchors: np.ndarray, spec: DrafterSpec, device: torch.device) -> Blocks:
+    """`anchors` [S, A] are positions in each sequence."""
+    lengths = np.array([len(answer.tokens) for answer in answers])
+    width = -(-(lengths.max() + spec.block_size) // 16) * 16
+    tokens = np.full((len(answers), width), -1)
+    for padded, answer in zip(tokens, answers, strict=True):
+        padded[: len(answer.tokens)] = answer.tokens
+    positions = anchors[..., None] + np.arange(spec.block_size)
+    truth = tokens[np.arange(len(answers))[:, None, None], positions]
+    inputs = np.where(np.arange(spec.block_size) == 0, truth, spec.mask_token_id)
+    rows = (lengths.cumsum() - lengths)[:, None] + np.minimum(np.arange(width), lengths[:, None] - 1)
+    return Blocks(*upload_together(device, rows, positions, inputs, truth[..., 1:]))
+
+
+@torch.no_grad()
+def tap(target: Target, answers: Sequence[Answer], taps: tuple[int, ...]) -> Tensor:
+    """The tapped states of the packed tokens, from the engine's own prefill."""
+    device, dtype = target.vocabulary.embedding.device, target.vocabulary.embedding.dtype
+    each = -(-max(len(answer.tokens) for answer in answers) // PAGE_SIZE)
+    host_pages = np.arange(len(answers) * each).reshape(-1, each)
+    cache = Cache(target.stack.spec, host_pages.size, len(answers), 0, device, dtype)
+    spans = [Span(slot, 0, answer.tokens.tolist(), last=False) for slot, answer in enumerate(answers)]
+    batch = PrefillBatch(
+        ops_for(device), cache, target.stack.rope, *upload_together(device, host_pages), host_pages, spans
+    )
+    return target(batch, batch.tokens, taps)[1]
+
+
+class BlockBatch:
+    """Runs on the torch twins, since they can be differentiated."""
+
+    ops: Ops = reference
+
+    def __init__(self, drafter: DFlash, tapped: Tensor, blocks: Blocks) -> None:
+        self._blocks, self._context = blocks, drafter.context(self.ops, tapped)
+        self._earlier = torch.arange(blocks.rows.shape[1], device=tapped.device)
+        self._turns = drafter.stack.rope.at(blocks.positions.flatten())
+        self._context_turns = drafter.stack.rope.at(self._earlier.repeat(len(blocks.rows)))
+        self._biases: dict[LayerSpec, Tensor] = {}
+
+    def _bias(self, kind: LayerSpec, dtype: torch.dtype) -> Tensor:
+        """[S, 1, A * block, L + A * block]: a row sees the context before its anchor, and its own block."""
+        if kind not in self._biases:
+            positions = self._blocks.positions
+            sequences, _, size = positions.shape
+            mine, anchor = positions.view(sequences, -1, 1), positions[..., :1].repeat_interleave(size, 1)
+            block = torch.arange(mine.shape[1], device=mine.device) // size
+            visible = torch.cat([self._earlier < anchor, (block[:, None] == block).expand(sequences, -1, -1)], dim=2)
+            behind = torch.cat([mine - self._earlier, mine - mine.mT], dim=2)
+            if kind.causal:
+                visible &= behind >= 0
+            if kind.window:
+                visible &= behind.abs() < kind.window
+            self._biases[kind] = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)[:, None]
+        return self._biases[kind]
+
+    def attend(self, layer: Attention, qkv: Tensor, gate: Tensor | None) -> Tensor:
+        spec, (q_norm, k_norm, eps) = layer.spec, layer.head_norms
+        q, k, v = qkv.split([spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
+        old_k, old_v = self._context[layer.index].index_select(0, self._blocks.rows.flatten()).chunk(2, dim=1)
+
+        def by_head(*parts: Tensor) -> Tensor:
+            joined = torch.cat([part.unflatten(0, (len(self._blocks.rows), -1)) for part in parts], dim=1)
+            return joined.repeat_interleave(spec.heads // joined.shape[2], dim=2).transpose(1, 2)
+
+        keys = by_head(rotate(old_k, k_norm, eps, *self._context_turns), rotate(k, k_norm, eps, *self._turns))
+        queries = rotate(q, q_norm, eps, *self._turns).unflatten(0, (len(keys), -1)).transpose(1, 2)
+        with sdpa_kernel(_ATTENTION):
+            out = F.scaled_dot_product_attention(queries, keys, by_head(old_v, v), self._bias(layer.kind, q.dtype))
+        return out.transpose(1, 2).reshape(len(qkv), -1)
+
+    def recur(self, layer: GatedDeltaNet, x: Tensor, gates: DeltaGates) -> Tensor:
+        raise AssertionError("a drafter has no recurrent layers")
+
+
+def draft_blocks(drafter: DFlash, target: Target, tapped: Tensor, blocks: Blocks) -> Tensor:
+    """The hidden state that predicts each label, [labels, hidden_size]."""
+    hidden, _ = drafter.stack(BlockBatch(drafter, tapped, blocks), target.vocabulary.embed(blocks.inputs.flatten()))
+    return hidden.unflatten(0, (-1, drafter.spec.block_size))[:, 1:].flatten(0, 1)

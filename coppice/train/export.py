@@ -1,0 +1,66 @@
+"""Writing a drafter in z-lab's released format."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ..models.spec import TargetSpec
+from .config import TrainConfig
+
+
+def _even_taps(layers: int) -> list[int]:
+    """Five from layer 1 to the third from last, as the released drafters have; fewer for a shallow target."""
+    first, last = min(1, layers - 1), max(layers - 3, min(1, layers - 1))
+    return sorted({round(first + i * (last - first) / 4) for i in range(5)})
+
+
+def drafter_config(config: TrainConfig, target: TargetSpec, mask_token_id: int) -> dict[str, Any]:
+    stack, attention = target.stack, target.stack.attention
+    return {
+        "architectures": ["DFlashDraftModel"],
+        "model_type": "qwen3",
+        "coppice_format_version": 1,
+        "dflash_config": {
+            "mask_token_id": mask_token_id,
+            "target_layer_ids": list(config.taps or _even_taps(len(stack.layers))),
+        },
+        "block_size": config.block_size,
+        "num_target_layers": len(stack.layers),
+        "num_hidden_layers": config.layers,
+        "layer_types": ["full_attention"] * config.layers,
+        "vocab_size": stack.vocab_size,
+        "hidden_size": stack.hidden_size,
+        "intermediate_size": stack.mlp_size,
+        "num_attention_heads": attention.heads,
+        "num_key_value_heads": attention.kv_heads,
+        "head_dim": attention.head_dim,
+        "hidden_act": "silu",
+        "attention_bias": False,
+        "rms_norm_eps": 1e-6,
+        "rope_theta": attention.rope["rope_theta"],
+        "max_position_embeddings": target.max_positions,
+        "tie_word_embeddings": False,
+        "dtype": "bfloat16",
+    }
+
+
+def write_config(folder: Path, values: dict[str, Any]) -> None:
+    (folder / "config.json").write_text(json.dumps(values, indent=2) + "\n")
+
+
+def write_weights(folder: Path, tensors: dict[str, Tensor], storage: str) -> None:
+    """With int8 storage fc stays in bfloat16: it reads raw hidden states, whose outliers would magnify rounding."""
+    stored = {}
+    for name, tensor in tensors.items():
+        if storage == "int8" and tensor.ndim == 2 and name != "fc.weight":
+            scale = tensor.abs().amax(1, keepdim=True).clamp(min=1e-12) / 127
+            stored[name], stored[f"{name}_scale"] = (tensor / scale).round().to(torch.int8), scale
+        else:
+            stored[name] = tensor.to(torch.bfloat16, copy=True)
+    partial = folder / "model.partial"
+    save_file({name: tensor.cpu().contiguous() for name, tensor in stored.items()}, partial, {"format": "pt"})
+    partial.replace(folder / "model.safetensors")

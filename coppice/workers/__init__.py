@@ -1,0 +1,1 @@
+"""The device side: workers own the tensors and carry out plans."""

@@ -1,0 +1,93 @@
+"""What the target's and the drafter's workers share: a cache, page tables and cursors, all by slot."""
+
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from coppice_kernels import ops_for
+from coppice_kernels.layouts import PAGE_SIZE
+
+from ..devices import choose_dtype, spare_memory, upload, upload_together
+from ..errors import ConfigError
+from ..messages import CacheSize, Grant, MemoryReport
+from ..models.cache import Cache
+from ..models.linear import Linear
+from ..models.shards import shard
+from ..models.spec import StackSpec
+from ..pair import Pair
+from ..shapes import round_shapes
+
+_GRAPH_BYTES = 2**29  # graphs, cuBLAS workspaces and loaded kernels
+
+
+def _check_head_sizes(spec: StackSpec) -> None:
+    sizes = {"head_dim": spec.attention.head_dim}
+    if spec.delta:
+        sizes |= {"linear_key_head_dim": spec.delta.key_dim, "linear_value_head_dim": spec.delta.value_dim}
+    for name, size in sizes.items():
+        if size not in (16, 32, 64, 128, 256):
+            raise ConfigError(
+                f"{name} is {size}, and the GPU kernels take powers of two from 16 to 256; set device to cpu"
+            )
+
+
+class Worker:
+    """Built in two stages, because the cache can be sized only once every worker on a device has its weights.
+
+    The last slot is the null slot. It pads batches, has no tokens left, and so never commits anything.
+    """
+
+    def __init__(self, pair: Pair, spec: StackSpec, device: torch.device, ranks: int = 1) -> None:
+        self.pair, self.device, self.dtype = pair, device, choose_dtype(pair.config, device)
+        self.ops, self.shapes = ops_for(device), round_shapes(pair, device.type != "cpu")
+        self.null_slot, self._spec = pair.config.max_num_seqs, shard(spec, ranks)
+        if device.type == "cuda":
+            _check_head_sizes(spec)
+        self.cursor = self.integers(self.null_slot + 1, 3)
+        self.slots_on_device = lru_cache(maxsize=4)(
+            lambda slots: upload(device, torch.tensor(slots, dtype=torch.int32))
+        )
+
+    @property
+    def round_rows(self) -> int:
+        return self.shapes.most_rows
+
+    def integers(self, *shape: int, fill: int = 0) -> Tensor:
+        return torch.full(shape, fill, dtype=torch.int32, device=self.device)
+
+    def settle(self, *models: nn.Module) -> None:
+        """Ready loaded weights for serving, and give back the memory that loading left cached."""
+        for model in models:
+            for module in model.modules():
+                if isinstance(module, Linear):
+                    module.pack()
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def memory(self) -> MemoryReport:
+        config, spec = self.pair.config, self._spec
+        name, spare = spare_memory(self.device, config.gpu_memory_utilization)
+        # A generous count of the activations alive at once. Graphs and eager steps each keep their own.
+        row_bytes = (6 * spec.mlp_size + (12 + 6 * len(self.pair.taps)) * spec.hidden_size) * self.dtype.itemsize
+        working = (
+            config.max_num_batched_tokens + 2 * self.round_rows
+        ) * row_bytes + 2 * self.round_rows * 4 * spec.vocab_size
+        working += Cache.size(spec, self.dtype, slots=self.null_slot + 1, rows=self.round_rows) + _GRAPH_BYTES
+        on_gpu = self.device.type == "cuda"
+        return MemoryReport(name, on_gpu, spare, working if on_gpu else 0, Cache.size(spec, self.dtype, pages=1))
+
+    def allocate(self, size: CacheSize) -> None:
+        self.cache = Cache(self._spec, size.pages, self.null_slot + 1, self.round_rows, self.device, self.dtype)
+        self.host_pages = np.zeros((self.null_slot + 1, -(-size.max_model_len // PAGE_SIZE)), np.int32)
+        self.pages = self.integers(*self.host_pages.shape)
+
+    def take_pages(self, grants: tuple[Grant, ...]) -> None:
+        if grants:
+            slots, entries, pages = np.array(
+                [(g.slot, g.first + i, page) for g in grants for i, page in enumerate(g.pages)]
+            ).T
+            self.host_pages[slots, entries] = pages
+            at_slots, at_entries, values = upload_together(self.device, slots, entries, pages)
+            self.pages[at_slots, at_entries] = values

@@ -1,0 +1,45 @@
+"""One function, replayed from CUDA graphs on a GPU and called as it is on CPU."""
+
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+Outputs = TypeVar("Outputs")
+
+
+class Graphs(Generic[Outputs]):
+    """One graph for each set of input shapes. Outputs hold only until the next call, since the graphs share memory."""
+
+    def __init__(self, function: Callable[..., Outputs], device: torch.device) -> None:
+        self._function, self._on_gpu = function, device.type == "cuda"
+        self._graphs: dict[tuple[torch.Size, ...], tuple[torch.cuda.CUDAGraph, list[Tensor], Outputs]] = {}
+        if self._on_gpu:
+            self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+
+    def capture(self, *inputs: Tensor) -> None:
+        """Capture the largest shapes first. The function runs on these inputs, which must change no sequence."""
+        key = tuple(tensor.shape for tensor in inputs)
+        if not self._on_gpu or key in self._graphs:
+            return
+        fixed, graph = [tensor.clone() for tensor in inputs], torch.cuda.CUDAGraph()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self._stream):
+            self._function(*fixed)  # compiling and loading kernels cannot be captured
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                outputs = self._function(*fixed)
+            finally:
+                graph.capture_end()
+        torch.cuda.synchronize()
+        self._graphs[key] = graph, fixed, outputs
+
+    def __call__(self, *inputs: Tensor) -> Outputs:
+        if not self._on_gpu:
+            return self._function(*(tensor.contiguous() for tensor in inputs))
+        graph, fixed, outputs = self._graphs[tuple(tensor.shape for tensor in inputs)]
+        for buffer, tensor in zip(fixed, inputs, strict=True):
+            buffer.copy_(tensor, non_blocking=True)
+        graph.replay()
+        return outputs

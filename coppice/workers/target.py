@@ -1,0 +1,122 @@
+"""The target's worker: it prefills, and it verifies, samples, accepts and commits a round."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from coppice_kernels.layouts import Accepted, TreeRows
+
+from ..devices import download, upload, upload_together
+from ..messages import Admission, CacheSize, Features, Span, StepPlan, StepResult
+from ..models.batches import PrefillBatch, TreeBatch
+from ..models.decoder import Target
+from ..models.shards import Ranks
+from ..pair import Pair
+from ..request import MOST_STOP_TOKENS
+from .base import Worker
+from .graphs import Graphs
+
+PendingResult = Callable[[], StepResult]
+_COLDEST = 1e-5  # below this a temperature is greedy, since dividing by it would overflow
+
+
+class TargetWorker(Worker):
+    def __init__(self, pair: Pair, device: torch.device, ranks: Ranks | None = None) -> None:
+        ranks = ranks or Ranks()
+        super().__init__(pair, pair.target.stack, device, ranks.size)
+        self.model = Target(pair.target_weights(device, self.dtype), pair.target, ranks)
+        self._settings = torch.zeros(self.null_slot + 1, 3, device=device)
+        self._seeds = torch.zeros(self.null_slot + 1, dtype=torch.int64, device=device)
+        self._stops = self.integers(self.null_slot + 1, MOST_STOP_TOKENS, fill=-1)
+        self._roots = self.integers(self.null_slot, 3, 1)
+        self._rounds = Graphs(self.verify, device)
+        self.settle(self.model)
+
+    @torch.no_grad()
+    def allocate(self, size: CacheSize) -> None:
+        super().allocate(size)
+        for batch, nodes in self.shapes:
+            self._rounds.capture(self.integers(batch, fill=self.null_slot), self.integers(batch, 3, nodes))
+
+    @torch.no_grad()
+    def step(self, plan: StepPlan, tree: Tensor | None) -> tuple[PendingResult, Features | None]:
+        """Queue the step and return without waiting for the device."""
+        self._admit(plan.admissions)
+        self.take_pages(plan.grants)
+        if plan.spans:
+            return self._prefill(plan.spans)
+        tree = self._roots[: len(plan.slots)] if tree is None else upload(self.device, tree)
+        accepted, tapped = self._rounds(self.slots_on_device(plan.slots), tree)
+        report, width = download(accepted.report), accepted.path.shape[1]
+
+        def result() -> StepResult:
+            rows = report().tolist()
+            return StepResult(
+                [row[1 : 1 + row[0]] for row in rows], [row[1 + width : 1 + width + row[0]] for row in rows]
+            )
+
+        return result, None if tapped is None else Features(tapped, accepted.places, accepted.heads, from_round=True)
+
+    def verify(self, slots: Tensor, tree: Tensor) -> tuple[Accepted, Tensor | None]:
+        """A whole round, with fixed shapes and no host reads."""
+        width = self.pair.path_width(tree.shape[2])
+        rows = self.ops.lay_out_tree(tree, slots, self.cursor, width - 1, self.cache.conv_width)
+        batch = TreeBatch(self.ops, self.cache, self.model.stack.rope, self.pages, slots, rows, width - 1)
+        hidden, tapped = self.model(batch, rows.tokens, self.pair.taps)
+        accepted = self.ops.accept(
+            tree, rows.mask, self.draw_nodes(hidden, rows), slots, self.cursor, self._stops, self.pages, width
+        )
+        self.cache.commit(self.ops, slots, rows, accepted)
+        return accepted, None if tapped is None else tapped.index_select(0, accepted.path.flatten())
+
+    def draw_nodes(self, hidden: Tensor, rows: TreeRows) -> Tensor:
+        return self._draw(hidden, rows.slots, rows.positions)
+
+    def _draw(self, hidden: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
+        logits = self.model.vocabulary.logits(hidden)
+        return self.ops.sample(
+            logits, self._settings.index_select(0, slots), self._seeds.index_select(0, slots), positions
+        )
+
+    def _admit(self, admissions: tuple[Admission, ...]) -> None:
+        if not admissions:
+            return
+        slots, cursors, stops = upload_together(
+            self.device,
+            np.array([a.slot for a in admissions]),
+            np.array([(0, 0, a.tokens_left) for a in admissions]),
+            np.array([[*a.stop_tokens] + [-1] * (MOST_STOP_TOKENS - len(a.stop_tokens)) for a in admissions]),
+        )
+        vocabulary = self.pair.target.stack.vocab_size
+        settings = [
+            (
+                min(s.temperature, 1e30) if s.temperature >= _COLDEST else 0,
+                min(s.top_k, vocabulary),
+                max(s.top_p, 1e-30),
+            )
+            for s in (a.sampling for a in admissions)
+        ]
+        self.cursor[slots], self._stops[slots] = cursors, stops
+        self._settings[slots] = upload(self.device, torch.tensor(settings, dtype=torch.float32))
+        self._seeds[slots] = upload(self.device, torch.tensor([a.seed for a in admissions]))
+        self.cache.clear(slots)
+
+    def _prefill(self, spans: tuple[Span, ...]) -> tuple[PendingResult, Features | None]:
+        batch = PrefillBatch(self.ops, self.cache, self.model.stack.rope, self.pages, self.host_pages, spans)
+        hidden, tapped = self.model(batch, batch.tokens, self.pair.taps)
+        slots, lengths = batch.spans[:, 0].contiguous(), batch.spans[:, 1] + batch.spans[:, 3]
+        # Every span is sampled, which keeps the shapes simple, but only a last one spends a token.
+        anchors = self._draw(hidden[batch.last_rows], slots, lengths - 1)
+        left = self.cursor[slots, 2]
+        spent = torch.where((self._stops[slots] == anchors[:, None]).any(1), 0, left - 1)
+        left = torch.where(upload(self.device, torch.tensor([span.last for span in spans])), spent, left)
+        self.cursor[slots] = torch.stack([lengths, anchors, left], dim=1)
+        drawn = download(anchors)
+
+        def result() -> StepResult:
+            return StepResult([[token] for token, span in zip(drawn().tolist(), spans, strict=True) if span.last], [])
+
+        heads = torch.stack([slots, lengths, anchors], dim=1)
+        return result, None if tapped is None else Features(tapped, batch.places, heads, from_round=False)

@@ -1,0 +1,41 @@
+"""What launch settings depend on. They are rules, not autotuned, so nothing is tuned while a request waits."""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+import triton
+
+
+class Hardware(NamedTuple):
+    multiprocessors: int
+    shared_bytes: int  # per block
+
+    @property
+    def roomy(self) -> bool:
+        """True for data-centre cards; workstation cards have about 100 KB."""
+        return self.shared_bytes > 200_000
+
+
+# Stands in for a GPU under Triton's interpreter and when compiling ahead of time.
+assumed = Hardware(multiprocessors=8, shared_bytes=101_376)
+
+
+@cache
+def _query(device: torch.device) -> Hardware:
+    properties = torch.cuda.get_device_properties(device)
+    return Hardware(properties.multi_processor_count, properties.shared_memory_per_block_optin)
+
+
+def hardware(device: torch.device) -> Hardware:
+    return _query(device) if device.type == "cuda" else assumed
+
+
+def precision(dtype: torch.dtype) -> str:
+    """How to multiply float32 tiles. Plain TF32 would leave a float32 model with three digits."""
+    return "tf32x3" if dtype == torch.float32 else "tf32"
+
+
+def tile(size: int, largest: int) -> int:
+    """A tile edge for `size` elements: a power of two from 16, the least that `tl.dot` takes, up to `largest`."""
+    return min(max(triton.next_power_of_2(size), 16), largest)

@@ -1,0 +1,154 @@
+"""Sampling as a race between the tokens at or above a cutoff."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .top_k import ordered, top_k, trial_bound
+
+# A cutoff among this many leading tokens is read off directly. A lower one takes 32 passes over the row.
+_LEADERS = 64
+_BLOCK = 4096
+
+
+@triton.jit
+def _amount_above(
+    row_ptr: tl.tensor,
+    bound: tl.tensor,
+    top: tl.tensor,
+    temperature: tl.tensor,
+    MASS: tl.constexpr,
+    V: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """The count, or the unnormalised probability, of the tokens whose ordered logit is at least `bound`."""
+    amounts = tl.zeros((BLOCK,), tl.float32)
+    for first in range(0, V, BLOCK):
+        token = first + tl.arange(0, BLOCK)
+        x = tl.load(row_ptr + token, token < V, -float("inf"))
+        amounts += tl.where(ordered(x) >= bound, tl.exp((x - top) / temperature) if MASS else 1.0, 0.0)
+    return tl.sum(amounts)
+
+
+@triton.jit
+def _search(
+    row_ptr: tl.tensor,
+    wanted: tl.tensor,
+    top: tl.tensor,
+    temperature: tl.tensor,
+    MASS: tl.constexpr,
+    V: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """The highest cutoff that keeps the wanted amount."""
+    bound = tl.full((), -(2**31), tl.int32)
+    for step in range(32):
+        trial = trial_bound(bound, step)
+        bound = tl.where(_amount_above(row_ptr, trial, top, temperature, MASS, V, BLOCK) >= wanted, trial, bound)
+    bound = tl.maximum(bound, ordered(tl.full((), -float("inf"), tl.float32)))
+    return ordered(bound).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _cutoffs(
+    logits_ptr: tl.tensor,
+    settings_ptr: tl.tensor,
+    leaders_ptr: tl.tensor,
+    normalisers_ptr: tl.tensor,
+    cutoffs_ptr: tl.tensor,
+    V: tl.constexpr,
+    LEADERS: tl.constexpr,
+    K: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    temperature, k, p = (
+        tl.load(settings_ptr + row * 3),
+        tl.load(settings_ptr + row * 3 + 1),
+        tl.load(settings_ptr + row * 3 + 2),
+    )
+    if temperature > 0:
+        row_ptr, rank = logits_ptr + row * V, tl.arange(0, K)
+        leaders = tl.load(leaders_ptr + row * LEADERS + rank, rank < LEADERS, -float("inf"))
+        top = tl.max(leaders)
+        masses = tl.exp((leaders - top) / temperature)
+        cutoff = tl.full((), -float("inf"), tl.float32)
+        total = tl.exp(tl.load(normalisers_ptr + row) - top / temperature)
+        if (k > 0) & (k < V):
+            cutoff = tl.min(tl.where((rank < k) & (rank < LEADERS), leaders, float("inf")))
+            total = tl.sum(tl.where(leaders >= cutoff, masses, 0))
+            if cutoff <= tl.load(leaders_ptr + row * LEADERS + LEADERS - 1):
+                cutoff = _search(row_ptr, k, top, temperature, False, V, BLOCK)
+                total = _amount_above(row_ptr, ordered(cutoff), top, temperature, True, V, BLOCK)
+        if p < 1:
+            if tl.sum(masses) >= p * total:
+                needed = (rank == 0) | (tl.cumsum(masses, 0) - masses < p * total)
+                cutoff = tl.maximum(cutoff, tl.min(tl.where(needed, leaders, float("inf"))))
+            else:
+                cutoff = tl.maximum(cutoff, _search(row_ptr, p * total, top, temperature, True, V, BLOCK))
+        tl.store(cutoffs_ptr + row, cutoff)
+
+
+@triton.jit
+def _mix(x: tl.tensor) -> tl.tensor:
+    x = (x ^ (x >> 16)) * 0x21F0AAAD
+    x = (x ^ (x >> 15)) * 0x735A2D97
+    return x ^ (x >> 15)
+
+
+@triton.jit
+def _noise(seed: tl.tensor, position: tl.tensor, token: tl.tensor) -> tl.tensor:
+    first = _mix(_mix((position + 1).to(tl.uint32)) ^ seed.to(tl.uint32))
+    second = _mix(first ^ (seed >> 32).to(tl.uint32) ^ 0x3C6EF372)
+    bits = _mix(_mix(token.to(tl.uint32) ^ first) ^ second)
+    u = tl.minimum(((bits >> 1).to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
+    return -tl.log(tl.where(u < 0.03, u * (1 + u * (0.5 + u * (1 / 3 + u * 0.25))), -tl.log(1 - u)))
+
+
+@triton.jit
+def _heats(
+    logits_ptr: tl.tensor,
+    settings_ptr: tl.tensor,
+    cutoffs_ptr: tl.tensor,
+    seeds_ptr: tl.tensor,
+    positions_ptr: tl.tensor,
+    scores_ptr: tl.tensor,
+    winners_ptr: tl.tensor,
+    V: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK
+    token = first + tl.arange(0, BLOCK)
+    x = tl.load(logits_ptr + row * V + token, token < V, -float("inf"))
+    temperature = tl.load(settings_ptr + row * 3)
+    if temperature > 0:
+        x = tl.where(x >= tl.load(cutoffs_ptr + row), x, -float("inf"))
+        if tl.max(x) > -float("inf"):
+            x = x / temperature + _noise(tl.load(seeds_ptr + row), tl.load(positions_ptr + row), token)
+    score, winner = tl.max(x, 0, return_indices=True)
+    tl.store(scores_ptr + row * tl.num_programs(1) + tl.program_id(1), score)
+    tl.store(winners_ptr + row * tl.num_programs(1) + tl.program_id(1), tl.minimum(first + winner, V - 1))
+
+
+@triton.jit
+def _final(
+    scores_ptr: tl.tensor, winners_ptr: tl.tensor, drawn_ptr: tl.tensor, HEATS: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    row, heat = tl.program_id(0), tl.arange(0, BLOCK)
+    best = tl.argmax(tl.load(scores_ptr + row * HEATS + heat, heat < HEATS, -float("inf")), 0)
+    tl.store(drawn_ptr + row, tl.load(winners_ptr + row * HEATS + tl.minimum(best, HEATS - 1)))
+
+
+def sample(logits: Tensor, settings: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
+    rows, vocabulary = logits.shape
+    heats, count = triton.cdiv(vocabulary, _BLOCK), min(_LEADERS, vocabulary)
+    leaders, _, normalisers = top_k(logits, count, settings[:, 0])
+    cutoffs, scores = logits.new_empty(rows), logits.new_empty(rows, heats)
+    winners, drawn = logits.new_empty(rows, heats, dtype=torch.int32), logits.new_empty(rows, dtype=torch.int32)
+    _cutoffs[(rows,)](
+        logits, settings, leaders, normalisers, cutoffs, vocabulary, count, _LEADERS, 2 * _BLOCK, num_warps=16
+    )
+    _heats[(rows, heats)](logits, settings, cutoffs, seeds, positions, scores, winners, vocabulary, _BLOCK, num_warps=8)
+    _final[(rows,)](scores, winners, drawn, heats, triton.next_power_of_2(heats), num_warps=1)
+    return drawn

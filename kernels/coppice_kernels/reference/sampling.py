@@ -1,0 +1,47 @@
+"""Sampling as a race: the winner of logit / temperature + Gumbel noise, where the noise is a hash and has no state."""
+
+import torch
+from torch import Tensor
+
+_WORD = 0xFFFFFFFF
+
+
+def _mix(x: Tensor) -> Tensor:
+    """A 32-bit multiply-xorshift hash, held in int64. Both multipliers are below 2**31, so nothing overflows."""
+    x = ((x ^ (x >> 16)) * 0x21F0AAAD) & _WORD
+    x = ((x ^ (x >> 15)) * 0x735A2D97) & _WORD
+    return x ^ (x >> 15)
+
+
+def _noise(seed: Tensor, position: Tensor, tokens: Tensor) -> Tensor:
+    first = _mix(_mix(position.long() + 1) ^ (seed & _WORD))
+    second = _mix(first ^ ((seed >> 32) & _WORD) ^ 0x3C6EF372)
+    bits = _mix(_mix(tokens ^ first) ^ second)
+    # Small values make the winners, and float32 resolves them far better than values near 1.
+    uniform = (((bits >> 1).float() + 0.5) * 2.0**-31).clamp(max=1 - 2.0**-24)
+    return -(-(-uniform).log1p()).log()
+
+
+def _cutoff(logits: Tensor, temperature: float, k: int, p: float) -> Tensor | float:
+    if not k and p >= 1:
+        return -torch.inf
+    if k:
+        logits = logits[logits >= logits.topk(min(k, len(logits))).values[-1]]
+    ranked = logits.sort(descending=True).values
+    mass = (ranked.double() / temperature).softmax(0)
+    return ranked[-1] if p >= 1 else ranked[mass.cumsum(0) - mass < p][-1]
+
+
+def sample(logits: Tensor, settings: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
+    """Draw a token from each row of float32 logits [R, V]: a function of the row, its seed and its position alone.
+
+    `settings` [R, 3] holds temperature (0 is greedy), top-k (0 is off) and top-p, which apply in that order.
+    Tokens that tie with the last one kept are kept too.
+    """
+    drawn = logits.argmax(1)
+    for row, (temperature, k, p) in enumerate(settings.tolist()):
+        if temperature > 0:
+            tokens = (logits[row] >= _cutoff(logits[row], temperature, int(k), p)).nonzero()[:, 0]
+            scores = logits[row, tokens] / temperature + _noise(seeds[row], positions[row], tokens)
+            drawn[row] = tokens[scores.argmax()]
+    return drawn.int()

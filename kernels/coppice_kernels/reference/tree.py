@@ -1,0 +1,89 @@
+"""Building, laying out and accepting draft trees."""
+
+import heapq
+
+import torch
+from torch import Tensor
+
+from ..layouts import PAGE_SIZE, Accepted, TreeRows
+
+
+def _best_first(scores: list[list[float]], ids: list[list[int]], nodes: int) -> list[tuple[int, int, int]]:
+    tree, costs = [(0, 0, 0)], [0.0]
+    offers = [(-scores[0][0], 0, 0)]  # each node's next unused child: cost, parent, rank
+    while len(tree) < nodes:
+        cost, parent, rank = heapq.heappop(offers)
+        depth = tree[parent][2]
+        if rank + 1 < len(ids[depth]):
+            heapq.heappush(offers, (costs[parent] - scores[depth][rank + 1], parent, rank + 1))
+        if depth + 1 < len(ids):
+            heapq.heappush(offers, (cost - scores[depth + 1][0], len(tree), 0))
+        tree.append((ids[depth][rank], parent, depth + 1))
+        costs.append(cost)
+    return tree
+
+
+def build_tree(values: Tensor, ids: Tensor, normalisers: Tensor, nodes: int) -> Tensor:
+    """The `nodes` likeliest prefixes, best first, from `top_k`'s results shaped [B, depths, K] and [B, depths].
+
+    That many prefixes must exist. Any leading part of the result is the best tree of its size. The root's token is 0.
+    """
+    scores = (values - normalisers[..., None]).tolist()
+    trees = [_best_first(*pair, nodes) for pair in zip(scores, ids.tolist(), strict=True)]
+    return torch.tensor(trees, dtype=torch.int32, device=values.device).mT.contiguous()
+
+
+def lay_out_tree(tree: Tensor, slots: Tensor, cursor: Tensor, max_depth: int, conv_width: int) -> TreeRows:
+    """Root each tree at its slot's anchor and length."""
+    batch, _, nodes = tree.shape
+    token, parent, depth = tree.unbind(1)
+    length, anchor, _ = cursor[slots].T[..., None]
+    index = torch.arange(nodes, device=tree.device)
+    ancestors = [index.expand(batch, nodes)]
+    for _ in range(max(max_depth, conv_width - 1)):
+        ancestors.append(parent.gather(1, ancestors[-1]).long())
+    mask = tree.new_zeros(batch, nodes, nodes, dtype=torch.int8).scatter_(2, torch.stack(ancestors, dim=2), 1)
+    first_row = torch.arange(batch, device=tree.device)[:, None] * nodes
+    history = [torch.where(depth >= k, ancestors[k] + first_row, depth - k) for k in range(conv_width - 1, 0, -1)]
+    return TreeRows(
+        tokens=torch.where(index == 0, anchor, token).flatten(),
+        positions=(length + depth).flatten(),
+        slots=slots.repeat_interleave(nodes),
+        mask=mask,
+        history=torch.stack(history, dim=2).flatten(0, 1).int(),
+    )
+
+
+def accept(
+    tree: Tensor, mask: Tensor, drawn: Tensor, slots: Tensor, cursor: Tensor, stops: Tensor, pages: Tensor, width: int
+) -> Accepted:
+    """Keep the deepest node whose whole ancestry is what the target drew [R], and advance the cursor past it.
+
+    A path ends at one of the slot's `stops` [slots, K] or when its tokens run out; either leaves the slot no tokens,
+    and such a slot accepts nothing. `width` is P.
+    """
+    batch, _, nodes = tree.shape
+    token, parent, depth = tree.unbind(1)
+    length, anchor, left = cursor[slots].T[..., None]
+    drawn = drawn.view(batch, nodes)
+    ends = (drawn[..., None] == stops[slots, None]).any(2)
+    wrong = (token != drawn.gather(1, parent.long())) | ends.gather(1, parent.long()) | (depth >= left)
+    wrong[:, 0] = False
+    best = torch.where((mask.bool() & wrong[:, None]).any(2), -1, depth).argmax(1, keepdim=True)
+    count = torch.where(left > 0, depth.gather(1, best) + 1, 0)
+
+    step = torch.arange(width, device=tree.device)
+    on_path = mask.gather(1, best[..., None].expand(batch, 1, nodes)) * (depth[:, None] == step[:, None])
+    path = torch.where(step < count, on_path.argmax(2), best)
+    positions = length + step
+    page = pages[slots].gather(1, torch.where(step < count, positions // PAGE_SIZE, 0))
+    locations = torch.where(step < count, page * PAGE_SIZE + positions % PAGE_SIZE, -1)
+
+    anchor = torch.where(left > 0, drawn.gather(1, best), anchor)
+    cursor[slots] = torch.cat([length + count, anchor, torch.where(ends.gather(1, best), 0, left - count)], dim=1)
+    return Accepted(
+        report=torch.cat([count, drawn.gather(1, path), path], dim=1).int(),
+        path=(path + torch.arange(batch, device=tree.device)[:, None] * nodes).int(),
+        places=torch.stack([positions, locations]).flatten(1).int(),
+        heads=torch.cat([slots[:, None], length + count, anchor], dim=1),
+    )

@@ -1,0 +1,99 @@
+"""Compile every kernel that a model's start-up launches, for a GPU that need not be here, and check that it fits.
+
+    python scripts/compile_kernels.py sm_86 --model MODEL --drafter DRAFTER
+
+The workers run on the meta device, where reading a value on the host is an error, so this also shows that a step never
+waits for the GPU. Prompts of other lengths then run, and must need no kernel that start-up did not compile.
+"""
+
+import argparse
+import sys
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from coppice import EngineConfig, SamplingParams
+from coppice.messages import Admission, CacheSize, Span, StepPlan
+from coppice.pair import resolve
+from coppice.warm_up import prefill_plans
+from coppice.workers.drafter import DrafterWorker
+from coppice.workers.target import TargetWorker
+from coppice_kernels import fused
+from coppice_kernels.fused import hardware
+
+CARDS = {
+    "sm_86": hardware.Hardware(multiprocessors=84, shared_bytes=101_376),  # RTX A6000
+    "sm_90": hardware.Hardware(multiprocessors=132, shared_bytes=232_448),  # H100
+    "sm_120": hardware.Hardware(multiprocessors=188, shared_bytes=101_376),  # RTX PRO 6000
+}
+
+
+def compile_instead_of_launching(card: str) -> dict[str, Any]:
+    """Returns the compiled kernels by hash; it fills as they are launched."""
+    compiled: dict[str, Any] = {}
+    target, run = GPUTarget("cuda", int(card.removeprefix("sm_")), 32), triton.JITFunction.run
+
+    def compile_only(self: Any, *arguments: Any, grid: Any, warmup: bool, **options: Any) -> None:
+        kernel = run(self, *arguments, grid=grid, warmup=True, **options)
+        compiled[kernel.hash] = kernel
+
+    triton.JITFunction.run = compile_only
+    triton.runtime.driver.set_active(
+        SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
+    )
+    hardware.assumed = CARDS[card]
+    return compiled
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("card", choices=CARDS)
+    EngineConfig.add_flags(parser)
+    flags = parser.parse_args()
+    compiled = compile_instead_of_launching(flags.card)
+    pair = resolve(replace(EngineConfig.from_flags(flags), load_format="dummy"))
+    assert pair.drafter
+    # One layer of each kind launches the same kernels as all of them.
+    stack = replace(pair.target.stack, layers=tuple(dict.fromkeys(pair.target.stack.layers)))
+    pair = replace(
+        pair, target=replace(pair.target, stack=stack), drafter=replace(pair.drafter, taps=(0,) * len(pair.taps))
+    )
+    size = CacheSize(pages=2048, max_model_len=pair.target.max_positions)
+    target, drafter = TargetWorker(pair, torch.device("meta")), DrafterWorker(pair, torch.device("meta"))
+    for worker in (target, drafter):
+        worker.ops = fused
+        worker.allocate(size)
+
+    def step(plan: StepPlan) -> None:
+        _, features = target.step(plan, drafter.step(plan))
+        assert features
+        drafter.absorb(features)
+
+    for plan in (
+        *(StepPlan(slots=(0,) * batch, nodes=nodes) for batch, nodes in target.shapes),
+        *prefill_plans(pair, size),
+    ):
+        step(plan)
+    at_start = set(compiled)
+    for lengths in ([2], [16], [17, 1], [1, 1, 1], [64, 3, 130, 7, 1], [1001]):
+        admissions = tuple(Admission(0, SamplingParams(temperature=1), 0, frozenset(), 1) for _ in lengths)
+        step(StepPlan(admissions, spans=tuple(Span(0, 33, [0] * length, last=True) for length in lengths)))
+
+    limit = CARDS[flags.card].shared_bytes
+    for name in sorted({kernel.name for kernel in compiled.values()}):
+        shared = [kernel.metadata.shared for kernel in compiled.values() if kernel.name == name]
+        print(f"{name:<20} {len(shared):>3} variants, at most {max(shared):>6} of {limit} bytes of shared memory")
+    faults = [f"{kernel.name} does not fit" for kernel in compiled.values() if kernel.metadata.shared > limit]
+    faults += [
+        f"{kernel.name} would compile while a request waits" for key, kernel in compiled.items() if key not in at_start
+    ]
+    print(*faults, sep="\n", file=sys.stderr)
+    return bool(faults)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

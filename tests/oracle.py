@@ -1,0 +1,59 @@
+"""An always-right drafter. A weak one accepts about a token a round, which hides most faults in verifying."""
+
+import random
+
+import torch
+
+from coppice import Engine
+from coppice.executor import LocalExecutor, Workers
+from coppice.pair import resolve
+
+
+class OracleWorkers(Workers):
+    """Replaces each tree by one that holds the true continuation, with wrong branches mixed in unless it is a chain."""
+
+    def know(self, texts):
+        self.texts, self.prompts, self.heads, self.random = texts, {}, {}, random.Random(0)
+        return self
+
+    def submit(self, plan):
+        for span in plan.spans:
+            self.prompts[span.slot] = self.prompts.get(span.slot, [])[: span.start] + span.tokens
+        trees = [self._tree(slot, plan.nodes) for slot in plan.slots]
+        result, features = self.target.step(plan, torch.tensor(trees, dtype=torch.int32).mT if trees else None)
+        self.heads |= {slot: length for slot, length, _ in features.heads.tolist()}
+        return result
+
+    def _tree(self, slot, size):
+        pair, prompt = self.target.pair, self.prompts.get(slot, [])
+        text = next((text for text in self.texts if prompt and text[: len(prompt)] == prompt), [])
+        deepest = pair.path_width(size) - 1
+        truth = (text[self.heads.get(slot, 0) + 1 :] + [0] * deepest)[:deepest]
+        kinds = [True] * deepest + [False] * (size - 1 - deepest)
+        self.random.shuffle(kinds)
+        nodes, tip = [(0, 0, 0)], 0
+        for true in kinds:
+            parent = tip if true else self.random.choice([i for i, node in enumerate(nodes) if node[2] < deepest])
+            depth = nodes[parent][2]
+            # A wrong branch starts with a wrong token, and may go on with the true text.
+            on_path = parent == tip or any(self._path(nodes, tip, parent))
+            token = (
+                truth[depth]
+                if true or not on_path
+                else (truth[depth] + self.random.randint(1, 9)) % pair.target.stack.vocab_size
+            )
+            tip = len(nodes) if true else tip
+            nodes.append((token, parent, depth + 1))
+        return nodes
+
+    @staticmethod
+    def _path(nodes, tip, wanted):
+        while tip:
+            tip = nodes[tip][1]
+            yield tip == wanted
+
+
+def oracle_engine(config, texts):
+    """`texts` are whole sequences, prompt and output."""
+    workers = OracleWorkers.load(resolve(config), with_drafter=False).know(texts)
+    return Engine(config, _executor=LocalExecutor(workers))

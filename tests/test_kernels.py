@@ -1,0 +1,340 @@
+"""Each Triton kernel against its torch twin: at the 27B's head sizes on a GPU, and small in the interpreter."""
+
+import inspect
+import random
+
+import pytest
+import torch
+
+from coppice_kernels import fused, reference
+from coppice_kernels.layouts import PAGE_SIZE, DeltaGates, DeltaStash
+
+from .checkpoints import DEVICE
+
+GPU = DEVICE == "cuda"
+DTYPES = [torch.float32, torch.bfloat16] if GPU else [torch.float32]
+HEADS, KV_HEADS, HEAD_DIM = (24, 4, 256) if GPU else (6, 2, 16)
+KEY_HEADS, VALUE_HEADS, KEY_DIM, VALUE_DIM = (16, 48, 128, 128) if GPU else (1, 2, 16, 32)
+CHANNELS = 2 * KEY_HEADS * KEY_DIM + VALUE_HEADS * VALUE_DIM
+VOCABULARY = 248320 if GPU else 4500
+each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+    random.seed(0)
+
+
+def randn(*shape, dtype=torch.float32):
+    return torch.randn(shape, device=DEVICE).to(dtype)
+
+
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32, device=DEVICE)
+
+
+def each_tensor(value, change):
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if isinstance(value, tuple):
+        parts = [each_tensor(part, change) for part in value]
+        return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
+    return value
+
+
+def flatten(value):
+    found = []
+    each_tensor(value, found.append)
+    return found
+
+
+def check(name, *arguments, tolerance=None):
+    """Results and written arguments agree, row by row. The twin runs in float32, so it is the more exact."""
+    rounded = any(tensor.dtype == torch.bfloat16 for tensor in flatten(arguments))
+    tolerance = tolerance or (2e-2 if rounded else 2e-4)
+    copies = each_tensor(arguments, lambda t: t.to(torch.float32 if t.is_floating_point() else t.dtype, copy=True))
+    wanted, got = getattr(reference, name)(*copies), getattr(fused, name)(*arguments)
+    for number, (ours, twin) in enumerate(zip(flatten((got, arguments)), flatten((wanted, copies)), strict=True)):
+        assert ours.shape == twin.shape
+        if not twin.is_floating_point():
+            assert torch.equal(ours, twin), f"tensor {number}"
+        elif twin.numel():
+            assert torch.equal(ours.isfinite(), twin.isfinite()), f"tensor {number}"
+            ours, twin = (t.float().nan_to_num(0, 0, 0) for t in (ours, twin))
+            size = twin.norm(dim=-1)
+            error = ((ours - twin).norm(dim=-1) / (size + size.mean() + 1e-20)).max().item()
+            assert error < tolerance, f"tensor {number}"
+    return got
+
+
+def random_trees(batch, nodes, deepest=15, tokens=3):
+    """Half of the nodes extend the one before, so that there are both long paths and forks."""
+    trees = []
+    for _ in range(batch):
+        tree = [(0, 0, 0)]
+        while len(tree) < nodes:
+            parent = len(tree) - 1 if random.random() < 0.75 else random.randrange(len(tree))
+            if tree[parent][2] < deepest:
+                tree.append((random.randrange(tokens), parent, tree[parent][2] + 1))
+        trees.append(tree)
+    return ints(trees).mT.contiguous()
+
+
+def laid_out(nodes, lengths, deepest=15):
+    slots = ints(list(reversed(range(len(lengths)))))
+    cursor = ints([(length, 5, 99) for length in reversed(lengths)])
+    return slots, reference.lay_out_tree(random_trees(len(lengths), nodes, deepest), slots, cursor, deepest, 4)
+
+
+def paged(lengths, dtype, kv_heads=KV_HEADS, head_dim=HEAD_DIM):
+    """A cache in shuffled pages for slots of these lengths, with NaN wherever nothing was written."""
+    each = max(lengths) // PAGE_SIZE + 1
+    pages = torch.randperm(len(lengths) * each, device=DEVICE).int().view(-1, each)
+    kv = torch.full((2, kv_heads, pages.numel() * PAGE_SIZE, head_dim), torch.nan, device=DEVICE, dtype=dtype)
+    for table, length in zip(pages, lengths, strict=True):
+        position = torch.arange(length, device=DEVICE)
+        kv[:, :, table[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE] = randn(
+            2, kv_heads, length, head_dim, dtype=dtype
+        )
+    return kv, pages
+
+
+def test_twins_share_their_signatures():
+    assert fused.__all__ == reference.__all__
+    for name in reference.__all__:
+        assert inspect.signature(getattr(fused, name)) == inspect.signature(getattr(reference, name))
+
+
+@each_dtype
+def test_pointwise(dtype):
+    width = 5120 if GPU else 72
+    for residual in (None, randn(3, width)):
+        check("add_norm", randn(3, width, dtype=dtype), residual, randn(width), 1e-6)
+    check("silu_mul", randn(3, 2 * 1100, dtype=dtype))
+    gate = randn(3, VALUE_HEADS * VALUE_DIM + 32, dtype=dtype)[:, 32:]
+    check("gated_norm", randn(3, VALUE_HEADS, VALUE_DIM, dtype=dtype), gate, randn(VALUE_DIM), 1e-6)
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    ("heads", "normed", "half"), [(HEADS, True, HEAD_DIM // 8), (HEADS, False, HEAD_DIM // 2), (0, True, HEAD_DIM // 2)]
+)
+def test_rotate_store(dtype, heads, normed, half):
+    qkv, angles = randn(5, heads + 2 * KV_HEADS + 1, HEAD_DIM, dtype=dtype)[:, :-1], randn(5, half)
+    norms = (randn(HEAD_DIM), randn(HEAD_DIM)) if normed else (None, None)
+    check(
+        "rotate_store",
+        qkv,
+        *norms,
+        1e-6,
+        angles.cos(),
+        angles.sin(),
+        randn(2, KV_HEADS, 9, HEAD_DIM, dtype=dtype),
+        ints([3, -1, 0, 8, 4]),
+    )
+
+
+@each_dtype
+def test_commit_kv(dtype):
+    kv, scratch = (randn(5, 2, KV_HEADS, rows, HEAD_DIM, dtype=dtype) for rows in (20, 7))
+    check("commit_kv", kv, scratch, ints([0, 6, 3, 3]), ints([19, 0, 7, -1]))
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    ("nodes", "lengths", "window"),
+    [
+        (1, [0, 63, 200], 0),
+        (1, [500], 0),
+        (7, [64, 1], 0),
+        (64, [129], 0),
+        (75, [65, 3], 0),
+        (16, [300], 70),
+        (16, [5, 140], 8),
+    ]
+    + ([(64, [9001], 0), (16, [777] * 40, 0), (16, [5000], 2048)] if GPU else []),
+)
+def test_tree_attention(dtype, nodes, lengths, window):
+    slots, rows = laid_out(nodes, lengths)
+    kv, pages = paged(lengths[::-1], dtype)
+    count = len(rows.tokens)
+    gate = None if window else randn(count, HEADS * HEAD_DIM + 16, dtype=dtype)[:, 16:]
+    q, scratch = 2 * randn(count, HEADS, HEAD_DIM, dtype=dtype), randn(2, KV_HEADS, count + 3, HEAD_DIM, dtype=dtype)
+    check("tree_attention", q, gate, kv, scratch, pages, slots, rows.positions, rows.mask, window)
+
+
+@each_dtype
+def test_prefill_attention(dtype):
+    spans = [(1, 0, 0, 63), (0, 70, 63, 75), (2, 128, 138, 1), *([(3, 1999, 139, 500)] if GPU else [])]
+    kv, pages = paged([start + count for _, start, _, count in sorted(spans)], dtype)
+    rows = sum(span[3] for span in spans)
+    q, gate = 2 * randn(rows, HEADS, HEAD_DIM, dtype=dtype), randn(rows, HEADS * HEAD_DIM, dtype=dtype)
+    check("prefill_attention", q, gate, kv, pages, ints(spans), max(span[3] for span in spans))
+
+
+@each_dtype
+@pytest.mark.parametrize("nodes", [1, 13])
+def test_conv_and_its_commit(dtype, nodes):
+    slots, rows = laid_out(nodes, [4, 9, 2])
+    x, tails = randn(3 * nodes, CHANNELS + 16, dtype=dtype)[:, :CHANNELS], randn(2, 3, 3, CHANNELS, dtype=dtype)
+    stash = randn(2, 3 * nodes + 1, CHANNELS, dtype=dtype)
+    for kept in (stash[0], None):
+        check("tree_conv", x, randn(4, CHANNELS), tails[0], rows.slots, rows.history, KEY_HEADS, KEY_DIM, kept)
+    check("commit_conv", tails, stash, slots, rows.history, ints([0, 2 * nodes - 1, 2 * nodes]), ints([1, 3, 0]))
+
+
+def delta_inputs(rows, slots, dtype, spread):
+    """With a small `spread` the keys are nearly equal and hardly decay, which is the hard case for the solve."""
+    qk = torch.nn.functional.normalize(
+        randn(1, 2 * KEY_HEADS, KEY_DIM) + spread * randn(rows, 2 * KEY_HEADS, KEY_DIM), dim=2
+    )
+    qkv = torch.cat([qk.flatten(1), randn(rows, VALUE_HEADS * VALUE_DIM)], dim=1).to(dtype)
+    a, b = (randn(rows, 2 * VALUE_HEADS, dtype=dtype) + (3 if spread < 1 else 0)).chunk(2, dim=1)
+    a_log = torch.linspace(-8, -4 if spread < 1 else 3, VALUE_HEADS, device=DEVICE)
+    return qkv, DeltaGates(a, b, a_log, randn(VALUE_HEADS)), randn(slots, VALUE_HEADS, KEY_DIM, VALUE_DIM)
+
+
+def empty_stash(rows, dtype):
+    return DeltaStash(
+        randn(rows, KEY_HEADS, KEY_DIM, dtype=dtype), randn(rows, VALUE_HEADS, VALUE_DIM), randn(rows, VALUE_HEADS)
+    )
+
+
+def path_to(mask, node):
+    return mask[node].nonzero()[:, 0].tolist()
+
+
+@each_dtype
+@pytest.mark.parametrize("spread", [10, 0.01], ids=["random keys", "near-equal keys"])
+@pytest.mark.parametrize(("nodes", "deepest"), [(1, 0), (2, 1), (13, 12), (32, 15), (64, 15), (64, 31), (75, 15)])
+def test_tree_delta_and_its_commit(dtype, spread, nodes, deepest):
+    slots, rows = laid_out(nodes, [0, 0], deepest)
+    qkv, gates, states = delta_inputs(2 * nodes, 2, dtype, spread)
+    stash = empty_stash(2 * nodes + 1, dtype)
+    check("tree_delta", qkv, gates, states, slots, rows.mask, deepest, stash)
+    path = path_to(rows.mask[0], rows.positions[:nodes].argmax())
+    paths = ints([(path + path[-1:] * deepest)[: deepest + 1], [nodes] * (deepest + 1)])
+    layers = DeltaStash(*(torch.stack([tensor * 0.5, tensor]) for tensor in stash))
+    check("commit_delta", torch.stack([-states, states]), layers, slots, paths, ints([len(path), 0]), tolerance=2e-4)
+
+
+@pytest.mark.parametrize("spread", [10, 0.01])
+def test_the_delta_twin_is_the_recurrence_along_each_path(spread):
+    slots, rows = laid_out(24, [0])
+    qkv, gates, states = delta_inputs(24, 1, torch.float32, spread)
+    stash = empty_stash(24, torch.float32)
+    out = reference.tree_delta(qkv, gates, states, slots, rows.mask, 15, stash)
+    q, k, v = qkv.split([KEY_HEADS * KEY_DIM] * 2 + [VALUE_HEADS * VALUE_DIM], dim=1)
+    q, k = (x.view(24, KEY_HEADS, KEY_DIM, 1).repeat_interleave(VALUE_HEADS // KEY_HEADS, 1) for x in (q, k))
+    decay = (-gates.a_log.exp() * torch.nn.functional.softplus(gates.a + gates.dt_bias)).exp()
+    for node in range(24):
+        state, path = states[0], path_to(rows.mask[0], node)
+        for i in path:
+            state = decay[i, :, None, None] * state
+            state = state + k[i] * gates.b[i, :, None, None].sigmoid() * (v[i].view(-1, 1, VALUE_DIM) - k[i].mT @ state)
+        torch.testing.assert_close(out[node], (q[node].mT @ state)[:, 0], atol=1e-3, rtol=1e-3)
+        committed = states[None].clone()
+        reference.commit_delta(committed, DeltaStash(*(t[None] for t in stash)), slots, ints([path]), ints([len(path)]))
+        torch.testing.assert_close(committed[0, 0], state, atol=1e-3, rtol=1e-3)
+
+
+@each_dtype
+@pytest.mark.parametrize("spread", [10, 0.01], ids=["random keys", "near-equal keys"])
+def test_prefill_delta(dtype, spread):
+    spans = [(1, 0, 0, 63), (0, 70, 63, 75), (2, 128, 138, 1), *([(3, 0, 139, 500)] if GPU else [])]
+    qkv, gates, states = delta_inputs(sum(span[3] for span in spans), 5, dtype, spread)
+    check(
+        "prefill_delta",
+        qkv,
+        gates,
+        states,
+        ints(spans),
+        max(span[3] for span in spans),
+        tolerance=1e-3 if dtype == torch.float32 else None,
+    )
+
+
+def distinct_logits(rows, vocabulary, scale=4.0):
+    """No ties, since torch orders them as it likes."""
+    levels = torch.special.ndtri(torch.linspace(1e-4, 1 - 1e-4, vocabulary, device=DEVICE)) * scale
+    return torch.stack([levels[torch.randperm(vocabulary, device=DEVICE)] for _ in range(rows)])
+
+
+@pytest.mark.parametrize(
+    ("vocabulary", "k"), [(VOCABULARY, 1), (VOCABULARY, 63), (VOCABULARY, 127), (16, 16), (97, 23)]
+)
+def test_top_k(vocabulary, k):
+    logits = distinct_logits(3, vocabulary)
+    logits[1] = logits[1].sort().values  # all the leaders in the last few groups
+    logits[2] -= 100
+    check("top_k", logits, k, None)
+    check("top_k", logits, k, torch.tensor([0.5, 1, 2], device=DEVICE))
+
+
+def test_top_k_gives_distinct_ids_among_ties():
+    logits = randn(2, VOCABULARY).round()
+    values, ids, _ = fused.top_k(logits, 63)
+    assert torch.equal(values, logits.topk(63).values) and torch.equal(logits.gather(1, ids.long()), values)
+    assert all(len(set(row)) == 63 for row in ids.tolist())
+
+
+@pytest.mark.parametrize("scale", [4.0, 0.3], ids=["peaked", "flat"])
+@pytest.mark.parametrize("ties", [False, True])
+def test_sample(scale, ties):
+    kinds = [
+        (0, 0, 1),
+        (1, 0, 1),
+        (0.7, 20, 0.95),
+        (0.7, 1, 1),
+        (1.5, 64, 1),
+        (1, 200, 0.6),
+        (0.8, 0, 0.5),
+        (1, 0, 1e-9),
+        (1, VOCABULARY, 1),
+    ]
+    settings = torch.tensor(kinds * (20 if GPU else 1), dtype=torch.float32, device=DEVICE)
+    logits = distinct_logits(len(settings), VOCABULARY, scale)
+    if ties:
+        logits = (logits * 4).round() / 4
+    logits[:, 7::9] = -torch.inf
+    seeds = torch.randint(2**63 - 1, (len(settings),), device=DEVICE)
+    check("sample", logits, settings, seeds, torch.randint(2**18, (len(settings),), device=DEVICE).int())
+
+
+@pytest.mark.parametrize(("nodes", "ranks", "scale"), [(2, 1, 4), (16, 1, 4), (23, 22, 1), (64, 63, 12), (128, 127, 4)])
+def test_build_tree(nodes, ranks, scale):
+    best = reference.top_k(scale * randn(2 * 15, 300), ranks)
+    check("build_tree", *(tensor.unflatten(0, (2, 15)) for tensor in best), nodes)
+
+
+def test_a_drafter_that_gives_nan_still_gives_a_tree():
+    best = fused.top_k(torch.full((15, 97), torch.nan, device=DEVICE), 31)
+    token, parent, depth = fused.build_tree(*(tensor[None] for tensor in best), 32)[0].long()
+    assert token.min() >= 0 and token.max() < 97 and depth.max() <= 15
+    assert (parent[1:] < torch.arange(1, 32, device=DEVICE)).all() and torch.equal(depth[1:], depth[parent[1:]] + 1)
+
+
+@pytest.mark.parametrize("nodes", [1, 5, 64, 100])
+def test_lay_out_and_accept(nodes):
+    batch, width = 12, min(nodes, 16)
+    tree, slots = random_trees(batch, nodes), torch.randperm(batch + 1, device=DEVICE)[:batch].int()
+    cursor = ints([(random.randrange(50, 70), 7, left) for left in (0, 1, 2, 3, *[99] * 9)])
+    rows = check("lay_out_tree", tree, slots, cursor, width - 1, 4)
+    drawn = torch.randint(3, (batch, nodes), device=DEVICE).int()
+    for b in range(batch):  # most nodes draw one of their children
+        for token, parent, _ in tree[b].T[1:].tolist():
+            drawn[b, parent] = token if random.random() < 0.9 else drawn[b, parent]
+    stops = ints([[2 if slot % 3 == 0 else -1] + [-1] * 31 for slot in range(batch + 1)])
+    pages = torch.randperm(2 * batch + 2, device=DEVICE).int().view(-1, 2)
+    accepted = check("accept", tree, rows.mask, drawn.flatten(), slots, cursor, stops, pages, width)
+    assert accepted.report[:, 0].max() >= min(nodes, 4)
+
+
+@each_dtype
+def test_cross_entropy(dtype):
+    logits, labels, weights = 3 * randn(4, 9000, dtype=dtype), ints([0, 8999, 17, 5]), torch.rand(4, device=DEVICE)
+    leaf = logits.float().clone().requires_grad_()
+    (torch.nn.functional.cross_entropy(leaf, labels.long(), reduction="none") * weights).sum().backward()
+    check("cross_entropy", logits, labels, weights)
+    torch.testing.assert_close(logits.float(), leaf.grad, atol=1e-5, rtol=1e-2)
