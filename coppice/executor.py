@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Protocol
 
+import torch
+
 from coppice_kernels.layouts import PAGE_SIZE
 
 from .devices import choose_device
@@ -56,8 +58,8 @@ class Workers:
         self._all = [target, drafter] if drafter else [target]
 
     @classmethod
-    def load(cls, pair: Pair, *, with_drafter: bool = True) -> "Workers":
-        target = TargetWorker(pair, choose_device(pair.config))
+    def load(cls, pair: Pair, device: torch.device | None = None, *, with_drafter: bool = True) -> "Workers":
+        target = TargetWorker(pair, device or choose_device(pair.config))
         fused = with_drafter and pair.drafter
         return cls(target, DrafterWorker(pair, target.device, target.model.vocabulary) if fused else None)
 

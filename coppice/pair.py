@@ -7,8 +7,11 @@ import torch
 
 from .config import DEFAULT_MODEL, EngineConfig
 from .errors import ConfigError
-from .models.shards import shard
-from .models.spec import DrafterSpec, TargetSpec, misfit, read_drafter, read_target
+from .models.decoder import Target
+from .models.dflash import DFlash
+from .models.shards import Ranks, shard
+from .models.spec import ConfigFile, DrafterSpec, TargetSpec, misfit, read_drafter, read_target
+from .request import SamplingParams
 from .weights.hub import SMALL_FILES, WEIGHT_FILES, fetch
 from .weights.sources import Checkpoint, RandomWeights, Weights
 
@@ -55,8 +58,7 @@ def _drafter(config: EngineConfig, target: TargetSpec) -> DrafterSpec:
     problem = misfit(drafter, target)
     if problem and config.drafter:
         raise ConfigError(
-            f"drafter {config.drafter} does not fit {config.model}: {problem}; "
-            "use a drafter trained for this target"
+            f"drafter {config.drafter} does not fit {config.model}: {problem}; use a drafter trained for this target"
         )
     if problem:
         raise ConfigError(
@@ -74,3 +76,20 @@ def resolve(config: EngineConfig) -> Pair:
             f"max_model_len is {config.max_model_len} and the model's max_position_embeddings is {target.max_positions}; lower it"
         )
     return Pair(config, target, None if config.speculation == "off" else _drafter(config, target))
+
+
+def check_weights(pair: Pair) -> None:
+    """Download the checkpoints if need be, and check every tensor's name and shape without reading it."""
+    meta = torch.device("meta")
+    Target(pair.target_weights(meta, torch.bfloat16), pair.target, Ranks())
+    if pair.drafter:
+        DFlash(pair.drafter_weights(meta, torch.bfloat16), pair.drafter)
+
+
+def default_sampling(config: EngineConfig) -> SamplingParams:
+    """What the model's generation_config.json recommends; otherwise its own distribution, as in OpenAI's API."""
+    path = _folder("model", config.model) / "generation_config.json"
+    file = ConfigFile(path, None if path.exists() else {})
+    return SamplingParams(
+        temperature=file.get("temperature", 1.0), top_k=max(file.get("top_k", 0), 0), top_p=file.get("top_p", 1.0)
+    )

@@ -1,9 +1,11 @@
 """Text to tokens and back, with the model's own tokenizer and chat template."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jinja2
+from tokenizers.decoders import DecodeStream
 
 from .errors import ConfigError, RequestError
 from .weights.hub import SMALL_FILES, fetch
@@ -66,6 +68,11 @@ class Tokenizer:
             if self._tokenizer.chat_template
             else self.encode(text)
         )
+
+    def decoder(self) -> Callable[[int], str]:
+        """Takes tokens one by one and returns the text that each completes, so never half a character."""
+        stream, backend = DecodeStream(skip_special_tokens=True), self._tokenizer.backend_tokenizer
+        return lambda token: stream.step(backend, token) or ""
 
     def decode(self, token_ids: list[int]) -> str:
         return self._tokenizer.decode(token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)

@@ -4,7 +4,7 @@ import random
 
 import torch
 
-from coppice import Engine
+from coppice import Engine, SamplingParams, generate
 from coppice.executor import LocalExecutor, Workers
 from coppice.pair import resolve
 
@@ -21,6 +21,9 @@ class OracleWorkers(Workers):
             self.prompts[span.slot] = self.prompts.get(span.slot, [])[: span.start] + span.tokens
         trees = [self._tree(slot, plan.nodes) for slot in plan.slots]
         result, features = self.target.step(plan, torch.tensor(trees, dtype=torch.int32).mT if trees else None)
+        if self.drafter:
+            self.drafter.take_pages(plan.grants)
+            self.drafter.absorb(features)
         self.heads |= {slot: length for slot, length, _ in features.heads.tolist()}
         return result
 
@@ -57,3 +60,24 @@ def oracle_engine(config, texts):
     """`texts` are whole sequences, prompt and output."""
     workers = OracleWorkers.load(resolve(config), with_drafter=False).know(texts)
     return Engine(config, _executor=LocalExecutor(workers))
+
+
+def accepted_logits(config, prompt, drafts, count):
+    """The greedy output, the logits that gave each of its tokens but the first, and the tokens of each round."""
+    workers = OracleWorkers.load(resolve(config), with_drafter=False).know([prompt + drafts])
+    target, draw, submit = workers.target, workers.target.draw_nodes, workers.submit
+    seen, rows = torch.zeros(config.tree_nodes, target.pair.target.stack.vocab_size, device=target.device), []
+
+    def spying_draw(hidden, nodes):
+        seen.copy_(target.model.vocabulary.logits(hidden))  # captured along with the round
+        return draw(hidden, nodes)
+
+    def spying_submit(plan):
+        result = submit(plan)
+        rows.extend(seen[path].cpu() for path in result().paths if path)
+        return result
+
+    target.draw_nodes, workers.submit = spying_draw, spying_submit
+    engine = Engine(config, _executor=LocalExecutor(workers))
+    (done,) = generate(engine, [prompt], SamplingParams(max_tokens=count, ignore_eos=True))
+    return done.token_ids, torch.cat(rows), done.tokens_per_round

@@ -5,12 +5,10 @@ from functools import cache
 import pytest
 import torch
 
-from coppice import Engine, Request, SamplingParams, generate
-from coppice.executor import LocalExecutor
-from coppice.pair import resolve
+from coppice import Request, SamplingParams, generate
 
-from .checkpoints import VOCABULARY, greedy, random_prompt, save_drafter
-from .oracle import OracleWorkers, oracle_engine
+from .checkpoints import greedy, random_prompt, save_drafter
+from .oracle import accepted_logits, oracle_engine
 
 PROMPTS = [random_prompt(length) for length in (1, 2, 63, 64, 131)]
 COUNT = 70
@@ -66,25 +64,12 @@ def test_paths_deeper_than_fifteen(hybrid, tmp_path):
 
 
 def test_logits_on_accepted_paths_match_transformers(hybrid):
-    config, text, start = hybrid.config(tree_nodes=64, max_num_seqs=1), texts(hybrid.oracle)[-1], len(PROMPTS[-1])
-    workers = OracleWorkers.load(resolve(config), with_drafter=False).know([text])
-    target, draw = workers.target, workers.target.draw_nodes
-    seen, rounds = torch.zeros(64, VOCABULARY, device=target.device), []
-
-    def spy(hidden, rows):
-        seen.copy_(target.model.vocabulary.logits(hidden))  # captured along with the round
-        return draw(hidden, rows)
-
-    def submit(plan, submit=workers.submit):
-        result = submit(plan)
-        rounds.extend(seen[path].cpu() for path in result().paths)
-        return result
-
-    target.draw_nodes, workers.submit = spy, submit
-    list(generate(Engine(config, _executor=LocalExecutor(workers)), [PROMPTS[-1]], GREEDY))
+    prompt, truth = PROMPTS[-1], expected(hybrid.oracle)[-1]
+    output, logits, rounds = accepted_logits(hybrid.config(tree_nodes=64, max_num_seqs=1), prompt, truth, COUNT)
+    assert (output, rounds) == (truth, [16, 16, 16, 16, 5])
     with torch.no_grad():
-        wanted = hybrid.oracle(torch.tensor([text])).logits[0, start:-1]
-    torch.testing.assert_close(torch.cat(rounds), wanted, atol=1e-3, rtol=0)
+        wanted = hybrid.oracle(torch.tensor([prompt + truth])).logits[0, len(prompt) : -1]
+    torch.testing.assert_close(logits, wanted, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("chunk", [1, 3, 50])

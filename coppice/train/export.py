@@ -63,4 +63,5 @@ def write_weights(folder: Path, tensors: dict[str, Tensor], storage: str) -> Non
             stored[name] = tensor.to(torch.bfloat16, copy=True)
     partial = folder / "model.partial"
     save_file({name: tensor.cpu().contiguous() for name, tensor in stored.items()}, partial, {"format": "pt"})
+    partial.chmod((folder / "config.json").stat().st_mode)  # safetensors makes it private
     partial.replace(folder / "model.safetensors")

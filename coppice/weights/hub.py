@@ -1,5 +1,7 @@
 """A hub id or a folder, as a folder."""
 
+import sys
+from functools import cache
 from pathlib import Path
 
 from ..errors import ConfigError
@@ -19,12 +21,16 @@ def fetch(setting: str, name: str, patterns: tuple[str, ...]) -> Path:
         raise ConfigError(
             f"{setting} is {name}, and there is no such folder; give a folder, or a hub id such as owner/name"
         )
+    return _download(setting, name, patterns)
 
+
+@cache
+def _download(setting: str, name: str, patterns: tuple[str, ...]) -> Path:
     from huggingface_hub import errors, snapshot_download
     from huggingface_hub.utils import disable_progress_bars
 
-    if patterns != WEIGHT_FILES:
-        disable_progress_bars("huggingface_hub.snapshot_download")
+    if not sys.stderr.isatty():
+        disable_progress_bars()
     try:
         return Path(snapshot_download(name, allow_patterns=list(patterns)))
     except errors.GatedRepoError:

@@ -92,11 +92,12 @@ class Checkpoint(Weights):
                 f"{self._folder}: tensor {key} has shape {stored.get_shape()}, and config.json calls for {list(shape)}; "
                 "use the config and the weights of one release"
             )
-        if stored.get_dtype() == "I8":
-            return stored[index] * self._read(f"{name}_scale", (shape[0], 1), index[:1], typical).float()
-        if stored.get_dtype() not in ("F32", "F16", "BF16"):
+        if stored.get_dtype() not in ("F32", "F16", "BF16", "I8"):
             raise ConfigError(f"{self._folder}: tensor {key} is {stored.get_dtype()}; use an unquantised checkpoint")
-        return stored[index]
+        part = torch.empty(shape, device="meta")[index] if self.device.type == "meta" else stored[index]
+        if stored.get_dtype() == "I8":
+            return part * self._read(f"{name}_scale", (shape[0], 1), index[:1], typical).float()
+        return part
 
     def refuse_unread(self, spare: tuple[str, ...] = ()) -> None:
         left = sorted(

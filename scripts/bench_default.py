@@ -1,0 +1,114 @@
+"""Tokens per round and decoding speed on real prompts, as docs/performance.md reports them.
+
+    python scripts/bench_default.py acceptance eval_*.jsonl
+    python scripts/bench_default.py speed eval_*.jsonl
+    python scripts/bench_default.py streams eval_*.jsonl
+
+Every answer is greedy and has at most 256 tokens. Engine flags pass through.
+"""
+
+import argparse
+import json
+import time
+from dataclasses import replace
+from itertools import cycle, islice
+from pathlib import Path
+from statistics import mean, median
+from typing import Any
+
+import torch
+
+from coppice import Engine, EngineConfig, SamplingParams, generate
+from coppice.devices import choose_device, choose_dtype
+from coppice.prompts import read_prompts
+from coppice.text import Tokenizer
+
+MAX_TOKENS = 256
+GREEDY = SamplingParams(max_tokens=MAX_TOKENS)
+PromptSets = dict[str, list[list[int]]]
+
+
+def report(**figures: Any) -> None:
+    print(json.dumps(figures), flush=True)
+
+
+def acceptance(config: EngineConfig, sets: PromptSets) -> None:
+    """For each set: all decoded tokens over all rounds, and the median of each prompt's own ratio."""
+    for name, settings in (
+        ("chain", {"speculation": "chain"}),
+        ("tree 16", {"tree_nodes": 16}),
+        ("tree 64", {"tree_nodes": 64}),
+    ):
+        engine, means, medians = Engine(replace(config, **settings)), {}, {}
+        for set_name, prompts in sets.items():
+            rounds = [
+                done.tokens_per_round
+                for done in generate(engine, prompts, GREEDY, config.max_num_seqs)
+                if done.tokens_per_round
+            ]
+            means[set_name] = round(sum(map(sum, rounds)) / sum(map(len, rounds)), 2)
+            medians[set_name] = round(median(map(mean, rounds)), 2)
+        report(method=name, mean=round(mean(means.values()), 2), sets=means, median_prompt=medians)
+
+
+def engine_speed(engine: Engine, prompts: list[list[int]], streams: int = 1) -> float:
+    """Output tokens over wall-clock time, prefill included."""
+    list(generate(engine, [prompts[0][:8]], SamplingParams(max_tokens=4)))
+    began = time.perf_counter()
+    tokens = sum(len(done.token_ids) for done in generate(engine, prompts, GREEDY, streams))
+    return round(tokens / (time.perf_counter() - began), 1)
+
+
+def transformers_speed(config: EngineConfig, prompts: list[list[int]]) -> float:
+    from transformers import AutoModelForCausalLM
+
+    device = choose_device(config)
+    model = AutoModelForCausalLM.from_pretrained(config.model, dtype=choose_dtype(config, device)).to(device)
+
+    def answer(prompt: list[int], count: int) -> int:
+        ids = torch.tensor([prompt], device=device)
+        return len(
+            model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False)[0].tolist()
+        ) - len(prompt)
+
+    answer(prompts[0], 4)
+    began = time.perf_counter()
+    return round(sum(answer(prompt, MAX_TOKENS) for prompt in prompts) / (time.perf_counter() - began), 1)
+
+
+def speed(config: EngineConfig, sets: PromptSets) -> None:
+    """Tokens per second for one stream, on the first 4 prompts of each set."""
+    prompts = [prompt for prompts in sets.values() for prompt in prompts[:4]]
+    ours, plain = (engine_speed(Engine(each), prompts) for each in (config, replace(config, speculation="off")))
+    report(default=ours, speculation_off=plain, ratio=round(ours / plain, 2))
+    theirs = transformers_speed(config, prompts)
+    report(default=ours, transformers=theirs, ratio=round(ours / theirs, 2))
+
+
+def streams(config: EngineConfig, sets: PromptSets) -> None:
+    """Tokens per second with `auto` and with each fixed size, as the load grows."""
+    mixed = [prompt for group in zip(*sets.values(), strict=False) for prompt in group]
+    speeds: dict[int, dict[str, float]] = {count: {} for count in (1, 4, 16, 64)}
+    for nodes in ("auto", 8, 16, 32, 64, 128):
+        engine = Engine(replace(config, tree_nodes=nodes, max_num_seqs=max(speeds), max_model_len=1024))
+        for count, row in speeds.items():
+            row[str(nodes)] = engine_speed(engine, list(islice(cycle(mixed), max(12, 2 * count))), count)
+    for count, row in speeds.items():
+        report(streams=count, **row, auto_over_best_fixed=round(row["auto"] / max(list(row.values())[1:]), 3))
+
+
+def main() -> None:
+    benchmarks = {function.__name__: function for function in (acceptance, speed, streams)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("benchmark", choices=benchmarks)
+    parser.add_argument("files", type=Path, nargs="+")
+    EngineConfig.add_flags(parser)
+    flags = parser.parse_args()
+    config = EngineConfig.from_flags(flags)
+    tokenizer = Tokenizer(config.model)
+    sets = {file.stem: [prompt.token_ids for prompt in read_prompts(file, lambda: tokenizer)] for file in flags.files}
+    benchmarks[flags.benchmark](config, sets)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,100 @@
+"""The Ray Serve application: an API ingress in front of a router that drives the actors."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing
+from typing import Any
+
+import ray
+from fastapi import FastAPI
+from ray import serve
+
+from actors.executor import RayExecutor
+from actors.placement import ROUTER_CPUS, Placement, place
+from coppice import Delta, Engine, Request
+from coppice.config import ServerConfig
+from coppice.pair import resolve
+from coppice.request import RequestLimits
+
+from .api import create_app
+from .loop import EngineLoop
+
+_MOST_OPEN_REQUESTS = 4096  # the engine queues requests itself
+
+
+class Router:
+    """Runs the tree-verify loop for all requests. Its actors share its placement group and end with it."""
+
+    def __init__(self, config: ServerConfig, placement: Placement) -> None:
+        self._executor = RayExecutor(resolve(config), placement, ray.util.get_current_placement_group())
+        self._loop = EngineLoop(Engine(config, _executor=self._executor))
+
+    async def limits(self) -> RequestLimits:
+        return self._loop.engine.limits
+
+    async def whereabouts(self) -> dict[str, dict[str, Any]]:
+        return await asyncio.to_thread(self._executor.whereabouts)
+
+    async def check_health(self) -> None:
+        """Serve replaces the replica at once when an actor's death is raised here."""
+        await self.whereabouts()
+        self._loop.check()
+
+    async def status(self) -> dict[str, Any]:
+        await self.check_health()
+        return self._loop.engine.counts()
+
+    async def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
+        async with aclosing(self._loop.generate(request)) as deltas:
+            async for delta in deltas:
+                yield delta
+
+
+class Api:
+    """Parses HTTP and tokenises, away from the router's process. It is the routes' `Backend`."""
+
+    def __init__(self, config: ServerConfig, router: Any) -> None:
+        self._config, self._router, self._streams = config, router, router.options(stream=True)
+        self._limits: RequestLimits | None = None
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        return create_app(self._config, self)
+
+    async def limits(self) -> RequestLimits:
+        limits = self._limits = self._limits or await self._router.limits.remote()
+        return limits
+
+    async def status(self) -> dict[str, Any]:
+        return await self._router.status.remote()
+
+    async def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
+        response, finished = self._streams.generate.remote(request), False
+        try:
+            async for delta in response:
+                finished = delta.finish_reason is not None
+                yield delta
+        finally:
+            if not finished:
+                response.cancel()
+
+
+def application(config: ServerConfig) -> Any:
+    resolve(config)
+    placement = place(config, max(int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["Alive"]))
+    common = {"max_ongoing_requests": _MOST_OPEN_REQUESTS, "logging_config": {"enable_access_log": False}}
+    router = serve.deployment(
+        Router,
+        ray_actor_options={"num_cpus": ROUTER_CPUS},
+        placement_group_bundles=placement.bundles,
+        placement_group_strategy="STRICT_PACK",
+        health_check_period_s=2,
+        health_check_timeout_s=60,
+        **common,
+    )
+    api = serve.deployment(serve.ingress()(Api), ray_actor_options={"num_cpus": ROUTER_CPUS}, **common)
+    return api.bind(config, router.bind(config, placement))
+
+
+def build(args: Mapping[str, Any]) -> Any:
+    """The `import_path` of cluster.yaml; `args` are `coppice serve`'s flags."""
+    return application(ServerConfig.from_mapping(args))

@@ -1,0 +1,92 @@
+"""`coppice serve`: the application on a Ray of its own."""
+
+import json
+import logging
+import shlex
+import socket
+import threading
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from coppice import ConfigError
+from coppice.config import ServerConfig
+from coppice.devices import choose_device
+from coppice.pair import check_weights, resolve
+from coppice.text import Tokenizer
+
+from .private_ray import interrupt_on_signals, private_ray
+
+log = logging.getLogger("coppice")
+
+
+def _check_port(host: str, port: int) -> None:
+    if not 0 < port < 65536:
+        raise ConfigError(f"port is {port}; it must be from 1 to 65535")
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except OSError as error:
+        raise ConfigError(
+            f"cannot listen on host {host}, port {port} ({error.strerror}); choose another with --port or --host"
+        ) from None
+
+
+def _with_absolute_paths(config: ServerConfig) -> ServerConfig:
+    """Ray's processes have another home, and maybe another working folder."""
+
+    def absolute(value: str) -> str:
+        with suppress(OSError, RuntimeError):  # an inline template can be too long for a file name
+            if (path := Path(value).expanduser()).exists():
+                return str(path.absolute())
+        return value
+
+    return replace(
+        config,
+        model=absolute(config.model),
+        drafter=config.drafter and absolute(config.drafter),
+        chat_template=config.chat_template and absolute(config.chat_template),
+        served_model_name=config.served_model_name or config.model,
+    )
+
+
+def _announce(config: ServerConfig, host: str, port: int) -> None:
+    reachable = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    url = f"http://[{reachable}]:{port}" if ":" in reachable else f"http://{reachable}:{port}"
+    body = json.dumps({"messages": [{"role": "user", "content": "Write a haiku about trees."}], "stream": True})
+    key = ' -H "Authorization: Bearer $API_KEY"' if config.api_key else ""
+    print(f"Coppice is serving {config.served_model_name} at {url}")
+    print(
+        f"  curl -N {url}/v1/chat/completions{key} -H 'Content-Type: application/json' -d {shlex.quote(body)}",
+        flush=True,
+    )
+
+
+def serve_forever(config: ServerConfig, host: str, port: int) -> None:
+    """Returns on SIGINT or SIGTERM. What can be checked is checked before Ray starts."""
+    config = _with_absolute_paths(config)
+    _check_port(host, port)
+    choose_device(config)
+    check_weights(resolve(config))
+    Tokenizer(config.model, config.chat_template)
+    interrupt_on_signals()
+    with private_ray(), suppress(KeyboardInterrupt):
+        import ray  # Ray reads its environment on import
+        from ray import serve
+
+        from .deployments import application
+
+        log.info("starting Ray and loading %s", config.served_model_name)
+        ray.init(address="local", include_dashboard=False, logging_level=logging.ERROR)
+        interrupt_on_signals()  # Ray has put in its own
+        try:
+            logging.getLogger("ray.serve").setLevel(logging.WARNING)
+            serve.start(http_options={"host": host, "port": port}, logging_config={"log_level": "WARNING"})
+            try:
+                serve.run(application(config), name="coppice")
+            except RuntimeError as error:
+                raise ConfigError(f"the deployment did not start: {str(error).strip().splitlines()[-1]}") from None
+            _announce(config, host, port)
+            threading.Event().wait()
+        finally:
+            serve.shutdown()  # lets open requests finish
+            ray.shutdown()

@@ -1,0 +1,111 @@
+"""A one-node Ray that listens on loopback, wants a token, contacts no one, and writes nothing in the user's home.
+
+`python -m serve_app.private_ray FILE [ray start flags]` runs such a head until it is interrupted, and writes to FILE
+the variables that `serve deploy` needs.
+"""
+
+import os
+import secrets
+import shlex
+import signal
+import site
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+_OWNER = "COPPICE_RAY_FOLDER"
+
+
+def _environment(folder: Path) -> dict[str, str]:
+    home, token = folder / "home", folder / "token"
+    home.mkdir()
+    # Ray's dashboard asks the clouds' metadata addresses where it is running, unless this file exists.
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    token.write_text(secrets.token_hex(32))
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    kept_in_view = {
+        "HF_HOME": caches / "huggingface",  # the token and the models
+        "TRITON_HOME": Path.home(),
+        "CUDA_CACHE_PATH": Path.home() / ".nv" / "ComputeCache",
+        "PYTHONUSERBASE": site.getuserbase(),
+    }
+    return {
+        **{name: os.path.expanduser(os.environ.get(name) or path) for name, path in kept_in_view.items()},
+        _OWNER: str(folder),
+        "HOME": str(home),
+        "RAY_TMPDIR": str(folder),
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN_PATH": str(token),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "disabled://",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this keeps the node on 127.0.0.1
+    }
+
+
+def _end_processes(folder: Path) -> None:
+    """Those that inherited this Ray's environment, orphans included. Ray's workers overwrite theirs, hence children."""
+    me = psutil.Process()
+    ours = set(me.children(recursive=True))
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process != me and process.environ().get(_OWNER) == str(folder):
+                ours |= {process, *process.children(recursive=True)}
+    for process in ours:
+        with suppress(psutil.Error):
+            process.kill()
+    psutil.wait_procs(ours, timeout=10)
+
+
+def interrupt_on_signals() -> None:
+    """The first SIGINT, SIGTERM or SIGHUP raises KeyboardInterrupt. Later ones are ignored, so that clean-up ends."""
+    signals = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+    def interrupt(*_: object) -> None:
+        for number in signals:
+            signal.signal(number, signal.SIG_IGN)
+        raise KeyboardInterrupt
+
+    for number in signals:
+        signal.signal(number, interrupt)
+
+
+@contextmanager
+def private_ray() -> Iterator[None]:
+    """Set this process's environment for such a Ray, before Ray is imported. On exit its processes and files go."""
+    # Not under TMPDIR, which can be too long for Ray's socket paths.
+    with tempfile.TemporaryDirectory(prefix="coppice-", dir="/tmp", ignore_cleanup_errors=True) as name:
+        for inherited in ("RAY_ADDRESS", "RAY_AUTH_TOKEN"):
+            os.environ.pop(inherited, None)
+        os.environ.update(_environment(Path(name)))
+        try:
+            yield
+        finally:
+            _end_processes(Path(name))
+
+
+def _run_head(variables: Path, flags: list[str]) -> int:
+    interrupt_on_signals()
+    with private_ray(), suppress(KeyboardInterrupt):
+        command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--head", "--dashboard-host=127.0.0.1", *flags]
+        if failed := subprocess.run(command, stdout=subprocess.DEVNULL, check=False).returncode:
+            return failed
+        names = [
+            name for name in os.environ if name.startswith(("RAY_AUTH_", "RAY_USAGE_", "RAY_ENABLE_W", "RAY_TMPDIR"))
+        ]
+        lines = [f"export {name}={shlex.quote(os.environ[name])}\n" for name in names]
+        variables.write_text("".join(lines) + f'export PATH={shlex.quote(str(Path(sys.executable).parent))}:"$PATH"\n')
+        try:
+            print(f"Ray is running. In another shell:\n  . {variables} && serve deploy cluster.yaml", flush=True)
+            signal.pause()
+        finally:
+            variables.unlink()
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(_run_head(Path(sys.argv[1]), sys.argv[2:]))
