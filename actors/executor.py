@@ -1,4 +1,4 @@
-"""The executor that runs steps on actors. Trees and hidden states pass between them as refs that it never opens."""
+"""The executor that runs steps on actors."""
 
 from typing import Any
 
@@ -9,10 +9,12 @@ from coppice.errors import ConfigError
 from coppice.executor import size_cache
 from coppice.messages import StepPlan
 from coppice.pair import Pair
+from coppice.shapes import round_shapes
 from coppice.workers.target import PendingResult
 
 from .placement import Place, Placement
 from .shells import DrafterActor, TargetActor
+from .transports import Actors, ByCompiledGraph, ByRefs
 
 
 def _start(shell: type, group: Any, place: Place) -> Any:
@@ -32,7 +34,6 @@ class RayExecutor:
         self._target = _start(TargetActor, group, placement.target)
         self._drafter = _start(DrafterActor, group, placement.drafter) if placement.drafter else None
         self._actors = {"target": self._target} | ({"drafter": self._drafter} if self._drafter else {})
-        self._features = self._tree = None
         try:
             self._on_all("load", pair)
         except ray.exceptions.RayTaskError as error:
@@ -40,6 +41,12 @@ class RayExecutor:
         reports = [report for reports in self._on_all("memory") for report in reports]
         self.size, self.on_gpu = size_cache(pair, reports), reports[0].on_gpu
         self._on_all("allocate", self.size)
+        actors = Actors(self._target, self._drafter)
+        self._transport = (
+            ByRefs(actors)
+            if pair.config.transport == "refs"
+            else ByCompiledGraph(actors, pair, round_shapes(pair, self.on_gpu))
+        )
 
     def _on_all(self, method: str, *arguments: Any) -> list[Any]:
         return ray.get([getattr(actor, method).remote(*arguments) for actor in self._actors.values()])
@@ -49,13 +56,4 @@ class RayExecutor:
         return dict(zip(self._actors, self._on_all("whereabouts"), strict=True))
 
     def submit(self, plan: StepPlan) -> PendingResult:
-        if self._drafter is None:
-            result = self._target.step.remote(plan)
-        else:
-            earlier, self._tree = self._tree, self._drafter.draft.remote(plan, self._features)
-            # A step with no tree waits only for the drafter's previous call. The two then overlap, and the drafter
-            # can neither fall further behind nor fail unnoticed.
-            result, self._features = self._target.verify.options(num_returns=2).remote(
-                plan, self._tree if plan.nodes > 1 else earlier
-            )
-        return lambda: ray.get(result)
+        return self._transport.submit(plan)

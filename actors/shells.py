@@ -76,9 +76,12 @@ class DrafterActor(_Shell):
     def allocate(self, size: CacheSize) -> None:
         self._worker.allocate(size)
 
+    def absorb(self, features: PackedFeatures) -> None:
+        self._worker.absorb(unpack_features(features, pinned=self.device.type == "cuda"))
+
     def draft(self, plan: StepPlan, features: PackedFeatures | None) -> Packed | None:
-        """`features` are those of the step before `plan`."""
+        """`features` are those of the step before `plan`, unless they were absorbed already."""
         if features:
-            self._worker.absorb(unpack_features(features, pinned=self.device.type == "cuda"))
+            self.absorb(features)
         tree = self._worker.step(plan)
         return None if tree is None else pack(tree)[0]

@@ -18,7 +18,7 @@ class PackedFeatures(NamedTuple):
     hidden: Packed
     places: Packed
     heads: Packed
-    from_round: bool
+    graphed: bool
 
 
 def pack(*tensors: Tensor) -> list[Packed]:
@@ -43,9 +43,9 @@ def unpack(packed: Packed, *, pinned: bool) -> Tensor:
 
 def pack_features(features: Features) -> PackedFeatures:
     hidden, places, heads = pack(features.hidden, features.places, features.heads)
-    return PackedFeatures(hidden, places, heads, features.from_round)
+    return PackedFeatures(hidden, places, heads, features.graphed)
 
 
 def unpack_features(packed: PackedFeatures, *, pinned: bool) -> Features:
     hidden, places, heads = (unpack(part, pinned=pinned) for part in (packed.hidden, packed.places, packed.heads))
-    return Features(hidden, places, heads, packed.from_round)
+    return Features(hidden, places, heads, packed.graphed)

@@ -29,6 +29,9 @@ class EngineConfig(Settings):
     placement: str = setting(
         "split", one_of("split", "fused"), "when serving: a drafter actor, or the drafter in the target's"
     )
+    transport: str = setting(
+        "refs", one_of("refs", "compiled"), "when serving: Ray object refs, or a Ray Compiled Graph"
+    )
     max_model_len: int | None = setting(
         None, whole(2), "prompt plus output; by default the model's limit, or what fits"
     )

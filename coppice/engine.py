@@ -35,7 +35,7 @@ class Engine:
         return bool(len(self._scheduler) or self._in_flight)
 
     def counts(self) -> dict[str, int]:
-        """Running and waiting requests, free cache pages, and preemptions so far."""
+        """Running and waiting requests, free cache pages, and rounds and preemptions so far."""
         return self._scheduler.counts()
 
     def add(self, request: Request) -> None:

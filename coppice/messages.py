@@ -59,7 +59,7 @@ class Features(NamedTuple):
     hidden: Tensor  # [rows, taps * hidden_size]
     places: Tensor  # [2, rows] positions, then cache locations (-1 for padding)
     heads: Tensor  # [sequences, 3] slot, length, anchor
-    from_round: bool
+    graphed: bool  # whether it has one of the fixed shapes
 
 
 class MemoryReport(NamedTuple):

@@ -73,7 +73,7 @@ def resolve(config: EngineConfig) -> Pair:
     shard(target.stack, config.tensor_parallel_size)
     if (config.max_model_len or 0) > target.max_positions:
         raise ConfigError(
-            f"max_model_len is {config.max_model_len} and the model's max_position_embeddings is {target.max_positions}; lower it"
+            f"max_model_len is {config.max_model_len} and max_position_embeddings is {target.max_positions}; lower it"
         )
     return Pair(config, target, None if config.speculation == "off" else _drafter(config, target))
 

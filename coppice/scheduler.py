@@ -66,6 +66,7 @@ class Scheduler:
             "running": len(self._seats),
             "waiting": len(self._waiting),
             "free_pages": len(self._free_pages),
+            "rounds": self._rounds,
             "preemptions": self._preemptions,
         }
 

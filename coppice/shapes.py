@@ -1,4 +1,4 @@
-"""The sizes that a round may have. On a GPU each one is a CUDA graph."""
+"""The sizes that a round or a short prefill may have. On a GPU each one is a CUDA graph."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ from .models.cache import Cache
 from .pair import Pair
 
 _AUTO_NODES = (1, 4, 8, 16, 32, 64, 128)
+_SHORT_PREFILLS = (32, 64, 128, 192, 256, 384, 512)
 _ROUND_BYTES = 2**30
 _MOST_ROWS = 2048
 _MOST_AUTO_ROWS_ON_CPU = 32  # a CPU is bound by arithmetic well before this
@@ -17,6 +18,7 @@ _MOST_AUTO_ROWS_ON_CPU = 32  # a CPU is bound by arithmetic well before this
 @dataclass(frozen=True)
 class Shapes:
     batches: dict[int, tuple[int, ...]]  # for each tree size, rising: its batch sizes, rising
+    prefills: tuple[int, ...]  # a lone span is padded to one of these, since launching costs more than its work
 
     def __iter__(self) -> Iterator[tuple[int, int]]:
         """Every (batch, nodes), the most rows first."""
@@ -57,4 +59,4 @@ def round_shapes(pair: Pair, on_gpu: bool) -> Shapes:
         most = sequences if nodes == 1 else min(sequences, max(rows // nodes, len(sizes) == 1))
         if most:
             batches[nodes] = (*(batch for batch in steps if batch < most), most)
-    return Shapes(batches)
+    return Shapes(batches, _SHORT_PREFILLS if on_gpu else ())

@@ -17,7 +17,7 @@ from .shapes import Shapes
 def prefill_plans(pair: Pair, size: CacheSize) -> Iterator[StepPlan]:
     """The longest goes first, which shows at once whether memory suffices. Slot 0 and the pages are still free."""
     longest = min(pair.config.max_num_batched_tokens, size.max_model_len)
-    for length in (longest, min(longest, 35), 1):
+    for length in (longest, 1):
         yield StepPlan(
             admissions=(Admission(0, SamplingParams(), 0, frozenset(), 1),),
             grants=(Grant(0, 0, list(range(-(-length // PAGE_SIZE)))),),

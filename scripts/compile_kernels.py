@@ -27,8 +27,8 @@ from coppice_kernels.fused import hardware
 
 CARDS = {
     "sm_86": hardware.Hardware(multiprocessors=84, shared_bytes=101_376),  # RTX A6000
-    "sm_90": hardware.Hardware(multiprocessors=132, shared_bytes=232_448),  # H100
-    "sm_120": hardware.Hardware(multiprocessors=188, shared_bytes=101_376),  # RTX PRO 6000
+    "sm_90": hardware.Hardware(multiprocessors=132, shared_bytes=232_448, overlaps=True),  # H100
+    "sm_120": hardware.Hardware(multiprocessors=188, shared_bytes=101_376, overlaps=True),  # RTX PRO 6000
 }
 
 
@@ -79,7 +79,7 @@ def main() -> int:
     ):
         step(plan)
     at_start = set(compiled)
-    for lengths in ([2], [16], [17, 1], [1, 1, 1], [64, 3, 130, 7, 1], [1001]):
+    for lengths in ([2], [16], [17, 1], [1, 1, 1], [64, 3, 130, 7, 1], [401], [300, 300]):
         admissions = tuple(Admission(0, SamplingParams(temperature=1), 0, frozenset(), 1) for _ in lengths)
         step(StepPlan(admissions, spans=tuple(Span(0, 33, [0] * length, last=True) for length in lengths)))
 

@@ -44,8 +44,6 @@ def test_logits_are_as_close_to_float32_as_transformers_own(tmp_path):
     theirs = model(ids).logits[0, len(prompt) :].float().cpu()
     exact = model.float()(ids).logits[0, len(prompt) :].cpu()
     our_error, their_error = (((x - exact).norm(dim=1) / exact.norm(dim=1)).max().item() for x in (ours, theirs))
-    print(
-        f"worst relative error against float32: ours {our_error:.4f}, transformers {their_error:.4f}; rounds {rounds[:6]}"
-    )
+    print(f"worst error against float32: ours {our_error:.4f}, transformers {their_error:.4f}; rounds {rounds[:6]}")
     assert max(rounds) > 4
     assert our_error < 1.25 * their_error

@@ -1,6 +1,7 @@
 """The two ways that rows meet the caches when serving: a prefill writes them, a round only reads."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,44 +17,65 @@ from .layers import Attention, GatedDeltaNet
 from .rope import Rope
 
 
-class PrefillBatch:
-    """Spans of several prompts, packed end to end."""
+class PackedSpans(NamedTuple):
+    """Spans of several prompts, end to end, and then any padding."""
 
-    def __init__(
-        self, ops: Ops, cache: Cache, rope: Rope, pages: Tensor, host_pages: np.ndarray, spans: Sequence[Span]
-    ) -> None:
-        self.ops, self._cache, self._pages = ops, cache, pages
-        slots, starts, counts = np.array([(span.slot, span.start, len(span.tokens)) for span in spans]).T
-        firsts, row = counts.cumsum() - counts, np.arange(counts.sum())
-        within, row_slots = row - firsts.repeat(counts), slots.repeat(counts)
-        positions = starts.repeat(counts) + within
-        locations = host_pages[row_slots, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
-        back = np.arange(1 - cache.conv_width, 0)
-        history = np.where(within[:, None] + back >= 0, row[:, None], within[:, None]) + back
-        self._longest = int(counts.max())
-        self.tokens, self.places, self._slots, self._history, self.spans, self.last_rows = upload_together(
-            pages.device,
-            np.concatenate([span.tokens for span in spans]),
-            np.stack([positions, locations]),
-            row_slots,
-            history,
+    tokens: Tensor  # [R]
+    places: Tensor  # [2, R] positions, then cache locations (-1 for padding)
+    slots: Tensor  # [R]
+    history: Tensor  # [R, conv_width - 1], as in `TreeRows`
+    spans: Tensor  # [S, 4]
+    last: Tensor  # [S] 1 where the span ends its prompt
+
+
+def pack_spans(spans: Sequence[Span], pages: np.ndarray, cache: Cache, least_rows: int = 0) -> PackedSpans:
+    slots, starts, counts = np.array([(span.slot, span.start, len(span.tokens)) for span in spans]).T
+    firsts, row = counts.cumsum() - counts, np.arange(counts.sum())
+    within, row_slots = row - firsts.repeat(counts), slots.repeat(counts)
+    positions = starts.repeat(counts) + within
+    locations = pages[row_slots, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
+    back = np.arange(1 - cache.conv_width, 0)
+    history = np.where(within[:, None] + back >= 0, row[:, None], within[:, None]) + back
+
+    def padded(array: np.ndarray, fill: int = 0) -> np.ndarray:
+        return np.concatenate([array, np.full((max(least_rows - len(array), 0), *array.shape[1:]), fill)])
+
+    return PackedSpans(
+        *upload_together(
+            cache.kv.device,
+            padded(np.concatenate([span.tokens for span in spans])),
+            np.stack([padded(positions), padded(locations, -1)]),
+            padded(row_slots),
+            padded(history),
             np.stack([slots, starts, firsts, counts], axis=1),
-            firsts + counts - 1,
+            np.array([span.last for span in spans]),
         )
-        self._turns = rope.at(self.places[0])
+    )
+
+
+class PrefillBatch:
+    def __init__(self, ops: Ops, cache: Cache, rope: Rope, pages: Tensor, rows: PackedSpans, longest: int) -> None:
+        """No span has more than `longest` rows."""
+        self.ops, self._cache, self._pages, self._rows, self._longest = ops, cache, pages, rows, longest
+        self.last_rows = rows.spans[:, 2] + rows.spans[:, 3] - 1
+        self._turns = rope.at(rows.places[0])
 
     def attend(self, layer: Attention, qkv: Tensor, gate: Tensor | None) -> Tensor:
         kv = self._cache.kv[layer.index]
-        q = self.ops.rotate_store(qkv, *layer.head_norms, *self._turns, kv, self.places[1])
-        return self.ops.prefill_attention(q, gate, kv, self._pages, self.spans, self._longest)
+        q = self.ops.rotate_store(qkv, *layer.head_norms, *self._turns, kv, self._rows.places[1])
+        return self.ops.prefill_attention(q, gate, kv, self._pages, self._rows.spans, self._longest)
 
     def recur(self, layer: GatedDeltaNet, x: Tensor, gates: DeltaGates) -> Tensor:
         held, spec = self._cache.recurrent, layer.spec
         assert held
         tails = held.tails[layer.index]
-        qkv = self.ops.tree_conv(x, layer.conv, tails, self._slots, self._history, spec.key_heads, spec.key_dim, None)
-        self.ops.commit_conv(tails[None], x[None], self.spans[:, 0], self._history, self.last_rows, self.spans[:, 3])
-        return self.ops.prefill_delta(qkv, gates, held.states[layer.index], self.spans, self._longest)
+        qkv = self.ops.tree_conv(
+            x, layer.conv, tails, self._rows.slots, self._rows.history, spec.key_heads, spec.key_dim, None
+        )
+        self.ops.commit_conv(
+            tails[None], x[None], self._rows.spans[:, 0], self._rows.history, self.last_rows, self._rows.spans[:, 3]
+        )
+        return self.ops.prefill_delta(qkv, gates, held.states[layer.index], self._rows.spans, self._longest)
 
 
 class TreeBatch:

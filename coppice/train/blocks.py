@@ -15,7 +15,7 @@ from coppice_kernels.reference.kv import rotate
 
 from ..devices import upload_together
 from ..messages import Span
-from ..models.batches import PrefillBatch
+from ..models.batches import PrefillBatch, pack_spans
 from ..models.cache import Cache
 from ..models.decoder import Target
 from ..models.dflash import DFlash
@@ -58,10 +58,10 @@ def tap(target: Target, answers: Sequence[Answer], taps: tuple[int, ...]) -> Ten
     host_pages = np.arange(len(answers) * each).reshape(-1, each)
     cache = Cache(target.stack.spec, host_pages.size, len(answers), 0, device, dtype)
     spans = [Span(slot, 0, answer.tokens.tolist(), last=False) for slot, answer in enumerate(answers)]
-    batch = PrefillBatch(
-        ops_for(device), cache, target.stack.rope, *upload_together(device, host_pages), host_pages, spans
-    )
-    return target(batch, batch.tokens, taps)[1]
+    rows, (pages,) = pack_spans(spans, host_pages, cache), upload_together(device, host_pages)
+    return target(
+        PrefillBatch(ops_for(device), cache, target.stack.rope, pages, rows, each * PAGE_SIZE), rows.tokens, taps
+    )[1]
 
 
 class BlockBatch:

@@ -89,7 +89,7 @@ class Checkpoint(Weights):
         stored = file.get_slice(key)
         if tuple(stored.get_shape()) != shape:
             raise ConfigError(
-                f"{self._folder}: tensor {key} has shape {stored.get_shape()}, and config.json calls for {list(shape)}; "
+                f"{self._folder}: tensor {key} has shape {stored.get_shape()}, and config.json wants {list(shape)}; "
                 "use the config and the weights of one release"
             )
         if stored.get_dtype() not in ("F32", "F16", "BF16", "I8"):

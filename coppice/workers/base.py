@@ -71,9 +71,8 @@ class Worker:
         name, spare = spare_memory(self.device, config.gpu_memory_utilization)
         # A generous count of the activations alive at once. Graphs and eager steps each keep their own.
         row_bytes = (6 * spec.mlp_size + (12 + 6 * len(self.pair.taps)) * spec.hidden_size) * self.dtype.itemsize
-        working = (
-            config.max_num_batched_tokens + 2 * self.round_rows
-        ) * row_bytes + 2 * self.round_rows * 4 * spec.vocab_size
+        rows = config.max_num_batched_tokens + 2 * self.round_rows + sum(self.shapes.prefills)
+        working = rows * row_bytes + 2 * self.round_rows * 4 * spec.vocab_size
         working += Cache.size(spec, self.dtype, slots=self.null_slot + 1, rows=self.round_rows) + _GRAPH_BYTES
         on_gpu = self.device.type == "cuda"
         return MemoryReport(name, on_gpu, spare, working if on_gpu else 0, Cache.size(spec, self.dtype, pages=1))

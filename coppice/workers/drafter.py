@@ -44,8 +44,8 @@ class DrafterWorker(Worker):
         super().allocate(size)
         for batch in sorted(self._nodes, reverse=True):
             self._drafts.capture(self.integers(batch, fill=self.null_slot))
-        for batch, nodes in self.shapes:
-            rows = batch * self.pair.path_width(nodes)
+        rounds = [(batch * self.pair.path_width(nodes), batch) for batch, nodes in self.shapes]
+        for rows, batch in sorted([*rounds, *((rows, 1) for rows in self.shapes.prefills)], reverse=True):
             tapped = torch.zeros(
                 rows, len(self.spec.taps) * self.spec.stack.hidden_size, dtype=self.dtype, device=self.device
             )
@@ -57,7 +57,7 @@ class DrafterWorker(Worker):
     def absorb(self, features: Features) -> None:
         """Every step's features must arrive, in order, before the next draft."""
         tensors = (upload(self.device, tensor) for tensor in (features.hidden, features.places, features.heads))
-        (self._absorbs if features.from_round else self._absorb)(*tensors)
+        (self._absorbs if features.graphed else self._absorb)(*tensors)
 
     @torch.no_grad()
     def step(self, plan: StepPlan) -> Tensor | None:

@@ -1,5 +1,6 @@
 """One function, replayed from CUDA graphs on a GPU and called as it is on CPU."""
 
+import gc
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
@@ -27,11 +28,15 @@ class Graphs(Generic[Outputs]):
         torch.cuda.synchronize()
         with torch.cuda.stream(self._stream):
             self._function(*fixed)  # compiling and loading kernels cannot be captured
+            collecting = gc.isenabled()
+            gc.disable()  # collecting another engine's graphs would spoil the capture
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
                 outputs = self._function(*fixed)
             finally:
                 graph.capture_end()
+                if collecting:
+                    gc.enable()
         torch.cuda.synchronize()
         self._graphs[key] = graph, fixed, outputs
 

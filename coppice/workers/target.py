@@ -10,7 +10,7 @@ from coppice_kernels.layouts import Accepted, TreeRows
 
 from ..devices import download, upload, upload_together
 from ..messages import Admission, CacheSize, Features, Span, StepPlan, StepResult
-from ..models.batches import PrefillBatch, TreeBatch
+from ..models.batches import PackedSpans, PrefillBatch, TreeBatch, pack_spans
 from ..models.decoder import Target
 from ..models.shards import Ranks
 from ..pair import Pair
@@ -32,11 +32,14 @@ class TargetWorker(Worker):
         self._stops = self.integers(self.null_slot + 1, MOST_STOP_TOKENS, fill=-1)
         self._roots = self.integers(self.null_slot, 3, 1)
         self._rounds = Graphs(self.verify, device)
+        self._short_prefills = Graphs(lambda *rows: self._prefill_rows(PackedSpans(*rows), len(rows[0])), device)
         self.settle(self.model)
 
     @torch.no_grad()
     def allocate(self, size: CacheSize) -> None:
         super().allocate(size)
+        for rows in reversed(self.shapes.prefills):  # on slot 0, which its first admission resets
+            self._short_prefills.capture(*pack_spans([Span(0, 0, [0], last=False)], self.host_pages, self.cache, rows))
         for batch, nodes in self.shapes:
             self._rounds.capture(self.integers(batch, fill=self.null_slot), self.integers(batch, 3, nodes))
 
@@ -57,7 +60,7 @@ class TargetWorker(Worker):
                 [row[1 : 1 + row[0]] for row in rows], [row[1 + width : 1 + width + row[0]] for row in rows]
             )
 
-        return result, None if tapped is None else Features(tapped, accepted.places, accepted.heads, from_round=True)
+        return result, None if tapped is None else Features(tapped, accepted.places, accepted.heads, graphed=True)
 
     def verify(self, slots: Tensor, tree: Tensor) -> tuple[Accepted, Tensor | None]:
         """A whole round, with fixed shapes and no host reads."""
@@ -104,19 +107,25 @@ class TargetWorker(Worker):
         self.cache.clear(slots)
 
     def _prefill(self, spans: tuple[Span, ...]) -> tuple[PendingResult, Features | None]:
-        batch = PrefillBatch(self.ops, self.cache, self.model.stack.rope, self.pages, self.host_pages, spans)
-        hidden, tapped = self.model(batch, batch.tokens, self.pair.taps)
-        slots, lengths = batch.spans[:, 0].contiguous(), batch.spans[:, 1] + batch.spans[:, 3]
+        longest = max(len(span.tokens) for span in spans)
+        padded = next((rows for rows in self.shapes.prefills if rows >= longest), 0) if len(spans) == 1 else 0
+        rows = pack_spans(spans, self.host_pages, self.cache, padded)
+        heads, tapped = self._short_prefills(*rows) if padded else self._prefill_rows(rows, longest)
+        drawn = download(heads)
+
+        def result() -> StepResult:
+            return StepResult([[head[2]] for head, span in zip(drawn().tolist(), spans, strict=True) if span.last], [])
+
+        return result, None if tapped is None else Features(tapped, rows.places, heads, graphed=bool(padded))
+
+    def _prefill_rows(self, rows: PackedSpans, longest: int) -> tuple[Tensor, Tensor | None]:
+        """The `heads` and `hidden` of the features."""
+        batch = PrefillBatch(self.ops, self.cache, self.model.stack.rope, self.pages, rows, longest)
+        hidden, tapped = self.model(batch, rows.tokens, self.pair.taps)
+        slots, lengths = rows.spans[:, 0], rows.spans[:, 1] + rows.spans[:, 3]
         # Every span is sampled, which keeps the shapes simple, but only a last one spends a token.
         anchors = self._draw(hidden[batch.last_rows], slots, lengths - 1)
         left = self.cursor[slots, 2]
         spent = torch.where((self._stops[slots] == anchors[:, None]).any(1), 0, left - 1)
-        left = torch.where(upload(self.device, torch.tensor([span.last for span in spans])), spent, left)
-        self.cursor[slots] = torch.stack([lengths, anchors, left], dim=1)
-        drawn = download(anchors)
-
-        def result() -> StepResult:
-            return StepResult([[token] for token, span in zip(drawn().tolist(), spans, strict=True) if span.last], [])
-
-        heads = torch.stack([slots, lengths, anchors], dim=1)
-        return result, None if tapped is None else Features(tapped, batch.places, heads, from_round=False)
+        self.cursor[slots] = torch.stack([lengths, anchors, torch.where(rows.last > 0, spent, left)], dim=1)
+        return torch.stack([slots, lengths, anchors], dim=1), tapped

@@ -6,7 +6,10 @@ import triton.language as tl
 from torch import Tensor
 
 from ..layouts import DeltaGates, DeltaStash
-from .hardware import precision, tile
+from .hardware import hardware, precision, tile
+from .overlap import await_inputs
+
+_TUNE = [64, 4]
 
 
 def _largest_block(qkv: Tensor) -> int:
@@ -37,15 +40,19 @@ def _invert(
     Each step joins neighbouring depth ranges that are already inverted. Unlike a product of powers of a, this stays
     accurate when keys are nearly equal.
     """
+    if PRECISION == "tf32":
+        a = a.to(tl.float16)  # as exact as TF32 for entries of this size, and faster
     apart = depth[:, None] ^ depth[None, :]
-    x = tl.where(tl.arange(0, BT)[:, None] == tl.arange(0, BT)[None, :], 1.0, tl.where(apart == 1, -a, 0.0))
+    x = tl.where(tl.arange(0, BT)[:, None] == tl.arange(0, BT)[None, :], 1.0, tl.where(apart == 1, -a, 0.0)).to(
+        tl.float32
+    )
     for level in tl.static_range(1, LEVELS):
-        links = tl.where(apart >> level == 1, a, 0.0)
-        x -= tl.dot(tl.dot(x, links, input_precision=PRECISION), x, input_precision=PRECISION)
+        links, rounded = tl.where(apart >> level == 1, -a, 0.0).to(a.dtype), x.to(a.dtype)
+        x = tl.dot(tl.dot(rounded, links, input_precision=PRECISION).to(a.dtype), rounded, x, input_precision=PRECISION)
     return x
 
 
-@triton.jit(do_not_specialize=["nodes"])
+@triton.jit
 def _tree_delta(
     qkv_ptr: tl.tensor,
     a_ptr: tl.tensor,
@@ -59,7 +66,7 @@ def _tree_delta(
     updates_ptr: tl.tensor,
     decays_ptr: tl.tensor,
     out_ptr: tl.tensor,
-    nodes: tl.tensor,
+    N: tl.constexpr,
     GATE_STRIDE: tl.constexpr,
     HK: tl.constexpr,
     HV: tl.constexpr,
@@ -72,8 +79,9 @@ def _tree_delta(
     PRECISION: tl.constexpr,
 ) -> None:
     """Nodes are solved in blocks of BT. A later block reads the updates of earlier ones back from the stash."""
+    await_inputs()
     C: tl.constexpr = 2 * HK * DK + HV * DV
-    head, root = tl.program_id(1), tl.program_id(2) * nodes
+    head, root = tl.program_id(1), tl.program_id(2) * N
     key_column = head // (HV // HK) * DK + tl.arange(0, DK)[None, :]
     value = tl.program_id(0) * BV + tl.arange(0, BV)[None, :]
     value_column = head * DV + value
@@ -83,20 +91,20 @@ def _tree_delta(
 
     for block in tl.range(BLOCKS, num_stages=1):
         node = block * BT + tl.arange(0, BT)
-        row, inside = root + node, node < nodes
+        row, inside = root + node, node < N
         q = tl.load(qkv_ptr + row[:, None] * C + key_column, inside[:, None], 0)
         k = tl.load(qkv_ptr + row[:, None] * C + HK * DK + key_column, inside[:, None], 0)
         v = tl.load(qkv_ptr + row[:, None] * C + 2 * HK * DK + value_column, inside[:, None], 0)
         beta = tl.sigmoid(tl.load(b_ptr + row * GATE_STRIDE + head, inside, 0).to(tl.float32))
         own = _log_decay(a_ptr + row * GATE_STRIDE + head, inside, rate, bias)
-        related = tl.load(mask_ptr + row[:, None] * nodes + node[None, :], inside[:, None] & inside[None, :], 0) != 0
+        related = tl.load(mask_ptr + row[:, None] * N + node[None, :], inside[:, None] & inside[None, :], 0) != 0
         total = tl.sum(tl.where(related, own[None, :], 0), 1)
         depth = tl.maximum(tl.sum(related.to(tl.int32), 1) - 1, 0)  # within this block
         if BLOCKS > 1:
             for before in tl.range(block, num_stages=1):
                 other = before * BT + tl.arange(0, BT)
-                linked = tl.load(mask_ptr + row[:, None] * nodes + other[None, :], inside[:, None], 0) != 0
-                theirs = _log_decay(a_ptr + (root + other) * GATE_STRIDE + head, other < nodes, rate, bias)
+                linked = tl.load(mask_ptr + row[:, None] * N + other[None, :], inside[:, None], 0) != 0
+                theirs = _log_decay(a_ptr + (root + other) * GATE_STRIDE + head, other < N, rate, bias)
                 total += tl.sum(tl.where(linked, theirs[None, :], 0), 1)
 
         wanted = v.to(tl.float32) - tl.exp(total)[:, None] * tl.dot(k, state, input_precision=PRECISION)
@@ -104,7 +112,7 @@ def _tree_delta(
         if BLOCKS > 1:
             for before in tl.range(block, num_stages=1):
                 other = before * BT + tl.arange(0, BT)
-                linked = tl.load(mask_ptr + row[:, None] * nodes + other[None, :], inside[:, None], 0) != 0
+                linked = tl.load(mask_ptr + row[:, None] * N + other[None, :], inside[:, None], 0) != 0
                 decay = _between(total, tl.load(decays_ptr + (root + other) * HV + head), linked)
                 keys = tl.trans(tl.load(qkv_ptr + (root + other)[:, None] * C + HK * DK + key_column))
                 solved = tl.load(updates_ptr + (root + other)[:, None] * HV * DV + value_column)
@@ -116,7 +124,8 @@ def _tree_delta(
         updates = beta[:, None] * wanted
         if LEVELS > 0:
             a = beta[:, None] * between * tl.dot(k, tl.trans(k), input_precision=PRECISION)
-            updates = tl.dot(_invert(a, depth, LEVELS, BT, PRECISION), updates, input_precision=PRECISION)
+            inverse = _invert(a, depth, LEVELS, BT, PRECISION)
+            updates = tl.dot(inverse.to(k.dtype), updates.to(k.dtype), input_precision=PRECISION)
         out = tl.dot(reads, updates.to(k.dtype), out, input_precision=PRECISION)
         tl.store(out_ptr + row[:, None] * HV * DV + value_column, out, inside[:, None])
         tl.store(updates_ptr + row[:, None] * HV * DV + value_column, updates, inside[:, None])
@@ -132,7 +141,7 @@ def tree_delta(
 ) -> Tensor:
     _, heads, key_dim, value_dim = states.shape
     batch, nodes, _ = mask.shape
-    block, values = tile(nodes, _largest_block(qkv)), min(value_dim, 64)
+    block, values = tile(nodes, _largest_block(qkv)), min(value_dim, _TUNE[0])
     out = qkv.new_empty(len(qkv), heads, value_dim)
     _tree_delta[(value_dim // values, heads, batch)](
         qkv,
@@ -153,6 +162,8 @@ def tree_delta(
         triton.cdiv(nodes, block),
         min(max_depth, nodes - 1).bit_length(),
         precision(qkv.dtype),
+        num_warps=_TUNE[1],
+        launch_pdl=hardware(qkv.device).overlaps,
     )
     return out
 

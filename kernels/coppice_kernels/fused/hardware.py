@@ -10,6 +10,7 @@ import triton
 class Hardware(NamedTuple):
     multiprocessors: int
     shared_bytes: int  # per block
+    overlaps: bool = False  # see `overlap`
 
     @property
     def roomy(self) -> bool:
@@ -24,7 +25,7 @@ assumed = Hardware(multiprocessors=8, shared_bytes=101_376)
 @cache
 def _query(device: torch.device) -> Hardware:
     properties = torch.cuda.get_device_properties(device)
-    return Hardware(properties.multi_processor_count, properties.shared_memory_per_block_optin)
+    return Hardware(properties.multi_processor_count, properties.shared_memory_per_block_optin, properties.major >= 9)
 
 
 def hardware(device: torch.device) -> Hardware:
