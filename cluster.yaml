@@ -16,3 +16,4 @@ applications:
       speculation: tree
       tree_nodes: auto
       placement: split
+      transport: compiled  # a Ray Compiled Graph between the actors; refs passes plain object refs

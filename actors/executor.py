@@ -9,7 +9,6 @@ from coppice.errors import ConfigError
 from coppice.executor import size_cache
 from coppice.messages import StepPlan
 from coppice.pair import Pair
-from coppice.shapes import round_shapes
 from coppice.workers.target import PendingResult
 
 from .placement import Place, Placement
@@ -42,11 +41,8 @@ class RayExecutor:
         self.size, self.on_gpu = size_cache(pair, reports), reports[0].on_gpu
         self._on_all("allocate", self.size)
         actors = Actors(self._target, self._drafter)
-        self._transport = (
-            ByRefs(actors)
-            if pair.config.transport == "refs"
-            else ByCompiledGraph(actors, pair, round_shapes(pair, self.on_gpu))
-        )
+        self._transport = ByRefs(actors) if pair.config.transport == "refs" else ByCompiledGraph(actors, pair)
+        self.lookahead = self._transport.lookahead if self.on_gpu else 0
 
     def _on_all(self, method: str, *arguments: Any) -> list[Any]:
         return ray.get([getattr(actor, method).remote(*arguments) for actor in self._actors.values()])

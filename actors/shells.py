@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Callable
 from typing import Any
 
 import ray
@@ -12,24 +13,25 @@ from coppice.executor import Workers
 from coppice.messages import CacheSize, MemoryReport, StepPlan, StepResult
 from coppice.pair import Pair
 from coppice.workers.drafter import DrafterWorker
+from coppice.workers.target import PendingResult
 
-from .wire import Packed, PackedFeatures, pack, pack_features, unpack, unpack_features
+from .wire import Inbox, Packed, pack_features, pack_tree
 
+_MOST_THREADS = 16
 log = logging.getLogger(__name__)
 
 
-def _claim_device(pair: Pair) -> torch.device:
-    """An actor that Ray gave no GPU can still see them all, and must not take one."""
-    device = choose_device(pair.config) if ray.get_gpu_ids() else torch.device("cpu")
-    if device.type == "cpu":
-        if ray.get_gpu_ids():
-            log.warning("Ray assigned a GPU, but torch %s cannot use it; running on CPU", torch.__version__)
-        torch.set_num_threads(max(int(ray.cluster_resources().get("CPU", 1)) // len(ray.nodes()), 1))  # Ray sets 1
-    return device
-
-
 class _Shell:
-    device: torch.device
+    def _claim_device(self, pair: Pair) -> None:
+        """An actor that Ray gave no GPU can still see them all, and must not take one."""
+        self.device = choose_device(pair.config) if ray.get_gpu_ids() else torch.device("cpu")
+        self._inbox = Inbox(self.device)
+        if self.device.type == "cpu":
+            if ray.get_gpu_ids():
+                log.warning("Ray assigned a GPU, but torch %s cannot use it; running on CPU", torch.__version__)
+            here = ray.get_runtime_context().get_node_id()
+            cpus = next(node["Resources"].get("CPU", 1) for node in ray.nodes() if node["NodeID"] == here)
+            torch.set_num_threads(min(max(int(cpus), 1), _MOST_THREADS))  # Ray sets 1
 
     def whereabouts(self) -> dict[str, Any]:
         group = ray.util.get_current_placement_group()
@@ -43,8 +45,9 @@ class _Shell:
 
 class TargetActor(_Shell):
     def load(self, pair: Pair) -> None:
-        self.device = _claim_device(pair)
+        self._claim_device(pair)
         self._workers = Workers.load(pair, self.device, with_drafter=pair.config.placement == "fused")
+        self._launched: tuple[Callable[[], Packed], PendingResult] | None = None
 
     def memory(self) -> list[MemoryReport]:
         return self._workers.memory()
@@ -56,18 +59,29 @@ class TargetActor(_Shell):
         """A step with no drafter actor."""
         return self._workers.submit(plan)()
 
-    def verify(self, plan: StepPlan, tree: Packed | None) -> tuple[StepResult, PackedFeatures]:
-        """A step with a drafter actor. The two results are separate objects, so the router reads only the first."""
-        wanted = unpack(tree, pinned=self.device.type == "cuda") if tree and plan.nodes > 1 else None
-        result, features = self._workers.target.step(plan, wanted)
-        assert features
-        packed = pack_features(features)
-        return result(), packed
+    def verify(self, plan: StepPlan, tree: Packed | None) -> tuple[Packed | None, StepResult | None]:
+        """A step with a drafter actor. The two results are separate objects, so the router reads only the second."""
+        self.launch(plan, tree)
+        return self.collect(plan)
+
+    def launch(self, plan: StepPlan, tree: Packed | None) -> None:
+        """The first half of `verify`, which does not wait for the device. An empty plan does nothing."""
+        if plan.spans or plan.slots:
+            result, features = self._workers.target.step(
+                plan, self._inbox.tree(tree) if tree is not None and plan.nodes > 1 else None
+            )
+            assert features
+            self._launched = pack_features(features), result
+
+    def collect(self, _: StepPlan) -> tuple[Packed | None, StepResult | None]:
+        """The second half, for the step launched last. A graph's every node needs an input."""
+        launched, self._launched = self._launched, None
+        return (launched[0](), launched[1]()) if launched else (None, None)
 
 
 class DrafterActor(_Shell):
     def load(self, pair: Pair) -> None:
-        self.device = _claim_device(pair)
+        self._claim_device(pair)
         self._worker = DrafterWorker(pair, self.device)
 
     def memory(self) -> list[MemoryReport]:
@@ -76,12 +90,9 @@ class DrafterActor(_Shell):
     def allocate(self, size: CacheSize) -> None:
         self._worker.allocate(size)
 
-    def absorb(self, features: PackedFeatures) -> None:
-        self._worker.absorb(unpack_features(features, pinned=self.device.type == "cuda"))
-
-    def draft(self, plan: StepPlan, features: PackedFeatures | None) -> Packed | None:
-        """`features` are those of the step before `plan`, unless they were absorbed already."""
-        if features:
-            self.absorb(features)
+    def draft(self, plan: StepPlan, features: Packed | None) -> Packed | None:
+        """`features` are those of the step before `plan`."""
+        if features is not None:
+            self._worker.absorb(self._inbox.features(features))
         tree = self._worker.step(plan)
-        return None if tree is None else pack(tree)[0]
+        return None if tree is None else pack_tree(tree)

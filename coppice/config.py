@@ -30,7 +30,7 @@ class EngineConfig(Settings):
         "split", one_of("split", "fused"), "when serving: a drafter actor, or the drafter in the target's"
     )
     transport: str = setting(
-        "refs", one_of("refs", "compiled"), "when serving: Ray object refs, or a Ray Compiled Graph"
+        "compiled", one_of("compiled", "refs"), "when serving: a Ray Compiled Graph, or plain object refs"
     )
     max_model_len: int | None = setting(
         None, whole(2), "prompt plus output; by default the model's limit, or what fits"

@@ -1,5 +1,6 @@
 """The tree-verify loop, batched over all requests. It knows nothing of Ray or HTTP and touches no tensor."""
 
+import time
 from collections import deque
 
 from .config import EngineConfig
@@ -24,11 +25,10 @@ class Engine:
             pair.target.stack.vocab_size, executor.size.max_model_len, pair.target.eos_token_ids
         )
         warm_prefill(executor)
-        sizer = TreeSizer(shapes, time_rounds(executor, shapes) if len(shapes.batches) > 1 else {})
+        self._sizer = sizer = TreeSizer(shapes, time_rounds(executor, shapes) if len(shapes.batches) > 1 else {})
         self._scheduler = Scheduler(pair, self.limits, executor.size.pages, shapes, sizer)
-        # Lengths and anchors live on the device, so a GPU is given its next step before this one's result is read.
-        self._most_in_flight = 2 if executor.on_gpu else 1
         self._in_flight: deque[tuple[Step, PendingResult]] = deque()
+        self._round_ended: float | None = None  # set only while rounds follow each other
 
     @property
     def busy(self) -> bool:
@@ -51,9 +51,16 @@ class Engine:
 
     def step(self) -> list[Delta]:
         """Finish one prefill chunk or one round, and return its new tokens."""
-        while len(self._in_flight) < self._most_in_flight and (step := self._scheduler.plan()):
+        while len(self._in_flight) <= self._executor.lookahead and (step := self._scheduler.plan()):
             self._in_flight.append((step, self._executor.submit(step.plan)))
         if not self._in_flight:
             return []
         step, result = self._in_flight.popleft()
-        return self._scheduler.record(step, result())
+        plan, outcome, now = step.plan, result(), time.perf_counter()
+        if plan.nodes:
+            self._sizer.observe(plan.nodes, [path for path in outcome.paths if path])
+            if self._round_ended:
+                self._sizer.observe_time(len(plan.slots), plan.nodes, now - self._round_ended)
+        deltas = self._scheduler.record(step, outcome)
+        self._round_ended = now if plan.nodes and len(self._scheduler) else None
+        return deltas

@@ -20,6 +20,7 @@ class Executor(Protocol):
     pair: Pair
     size: CacheSize
     on_gpu: bool
+    lookahead: int  # steps to submit beyond the awaited one; lengths and anchors live on the device, so plans can lead
 
     def submit(self, plan: StepPlan) -> PendingResult:
         """Steps run in the order given. One may be submitted before the last one's result is read."""
@@ -84,6 +85,7 @@ class LocalExecutor:
     def __init__(self, workers: Workers) -> None:
         self.workers, self.pair = workers, workers.target.pair
         self.on_gpu = workers.target.device.type == "cuda"
+        self.lookahead = int(self.on_gpu)
         self.size = size_cache(self.pair, workers.memory())
         workers.allocate(self.size)
 

@@ -93,7 +93,6 @@ class Scheduler:
 
     def record(self, step: Step, result: StepResult) -> list[Delta]:
         deltas, nodes = [], step.plan.nodes
-        self._sizer.observe(nodes, [path for path in result.paths if path])
         for seat, tokens in zip(step.seats, result.tokens, strict=False):
             sequence = seat.sequence
             if self._seats.get(sequence.request.id) is not seat:

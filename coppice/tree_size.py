@@ -9,37 +9,59 @@ from .shapes import Shapes
 _MEMORY = 96  # sequence-rounds that an estimate spans
 _PRIOR_WEIGHT = 2
 _PRIOR_FIRST_GAIN, _PRIOR_GAIN = 1.2, 0.35
-_TRIAL_SHARE = 0.015  # of the time, spent on trying the next size up
+_TRIAL_SHARE = 0.015  # of the time, spent on trying the next size up or down
+_LEAST_ROUNDS_BETWEEN_TRIALS = 6
+_EXTRA_RATE, _OWN_RATE = 0.3, 0.4
+_LARGEST_SURPRISE = 0.25  # a stall of the host says little about the next round
 
 
 class TreeSizer:
     """Picks the size with the most tokens per second.
 
     A leading part of a tree is the best tree of its size, so one round shows what every smaller size would have
-    accepted. Larger sizes are tried now and then, within a fixed share of the time.
+    accepted. Neighbouring sizes are tried now and then, within a fixed share of the time, which keeps both their
+    acceptance and their cost current.
     """
 
     def __init__(self, shapes: Shapes, seconds: Mapping[tuple[int, int], float]) -> None:
-        self._shapes, self._seconds, self._sizes = shapes, seconds, list(shapes.batches)
+        self._shapes, self._seconds, self._sizes = shapes, dict(seconds), list(shapes.batches)
+        self._extra = 0.0  # what rounds now take beyond their entries: long contexts, a busy host
+        self._last_shape = (0, 0)
         # Tokens that each size adds to the one below it. The smallest always yields its one token.
         self._gains = [1.0, _PRIOR_FIRST_GAIN, *[_PRIOR_GAIN] * len(self._sizes)][: len(self._sizes)]
         self._weights = [_PRIOR_WEIGHT] * len(self._sizes)
-        self._credit = 0.0
+        self._credit, self._direction = 0.0, 1
 
     def choose(self, sequences: int) -> int:
         sizes = [nodes for nodes in self._sizes if self._shapes.batches[nodes][-1] >= sequences]
         if len(sizes) < 2:
             return self._sizes[0]
-        costs = [self._seconds[self._shapes.padded(sequences, nodes), nodes] for nodes in sizes]
+        costs = [self._cost((self._shapes.padded(sequences, nodes), nodes)) for nodes in sizes]
         tokens = list(accumulate(self._gains))
         best = max(range(len(sizes)), key=lambda i: tokens[i] / costs[i])
-        if best + 1 < len(sizes):
-            self._credit += _TRIAL_SHARE * costs[best]
-            loss = costs[best + 1] - costs[best] * tokens[best + 1] / tokens[best]
-            if self._credit >= loss:
-                self._credit = 0.0
-                return sizes[best + 1]
-        return sizes[best]
+        trial = best + self._direction
+        if not 0 <= trial < len(sizes):
+            trial = best - self._direction
+        self._credit += _TRIAL_SHARE * costs[best]
+        loss = costs[trial] - costs[best] * tokens[trial] / tokens[best]
+        # Most rounds keep one size even when trials are free, since only those show the common extra cost.
+        if self._credit < max(loss, _LEAST_ROUNDS_BETWEEN_TRIALS * _TRIAL_SHARE * costs[best]):
+            return sizes[best]
+        self._credit, self._direction = 0.0, -self._direction
+        return sizes[trial]
+
+    def _cost(self, shape: tuple[int, int]) -> float:
+        return max(self._seconds[shape] + self._extra, self._seconds[shape] / 2)
+
+    def observe_time(self, batch: int, nodes: int, seconds: float) -> None:
+        """Repeats of a shape show what all rounds cost extra; a change of size shows that size's own cost."""
+        shape, last, self._last_shape = (batch, nodes), self._last_shape, (batch, nodes)
+        if shape in self._seconds:
+            error = min(seconds - self._cost(shape), _LARGEST_SURPRISE * self._cost(shape))
+            if shape == last:
+                self._extra += _EXTRA_RATE * error
+            elif batch == last[0]:
+                self._seconds[shape] = max(self._seconds[shape] + _OWN_RATE * error, self._seconds[shape] / 2)
 
     def observe(self, nodes: int, paths: Sequence[Sequence[int]]) -> None:
         """Take the accepted nodes of each sequence in a round of this size."""

@@ -1,9 +1,9 @@
 """Steps run at start-up, so that no request waits for a compiler and tree sizes have measured costs."""
 
+import math
 import time
+from collections import deque
 from collections.abc import Iterator
-from itertools import pairwise
-from statistics import median
 
 from coppice_kernels.layouts import PAGE_SIZE
 
@@ -12,6 +12,8 @@ from .messages import Admission, CacheSize, Grant, Span, StepPlan
 from .pair import Pair
 from .request import SamplingParams
 from .shapes import Shapes
+
+_TIMED_ROUNDS = 3
 
 
 def prefill_plans(pair: Pair, size: CacheSize) -> Iterator[StepPlan]:
@@ -31,23 +33,29 @@ def warm_prefill(executor: Executor) -> None:
             executor.submit(plan)()
 
 
+def _time_round(executor: Executor, plan: StepPlan) -> float:
+    """Paced as the engine paces it, so that the transport's cost is included."""
+    timed = _TIMED_ROUNDS if executor.on_gpu else 1
+    pending = deque(executor.submit(plan) for _ in range(executor.lookahead))
+    ends = [] if pending else [time.perf_counter()]
+    while len(ends) <= timed:
+        pending.append(executor.submit(plan))
+        pending.popleft()()
+        ends.append(time.perf_counter())
+    for result in pending:
+        result()
+    return (ends[-1] - ends[0]) / timed
+
+
 def time_rounds(executor: Executor, shapes: Shapes) -> dict[tuple[int, int], float]:
-    """Seconds for a round of each shape on null slots, paced as the engine paces it, so transport is included."""
-    seconds = {}
-    for batch, nodes in shapes:
-        plan = StepPlan(slots=(executor.pair.config.max_num_seqs,) * batch, nodes=nodes)
-        if executor.on_gpu:
-            ends, pending = [], executor.submit(plan)
-            for _ in range(6):
-                waited, pending = pending, executor.submit(plan)
-                waited()
-                ends.append(time.perf_counter())
-            pending()
-            seconds[batch, nodes] = median(b - a for a, b in pairwise(ends))
-        else:
-            ends = [time.perf_counter()]
-            for _ in range(3):
-                executor.submit(plan)()
-                ends.append(time.perf_counter())
-            seconds[batch, nodes] = min(b - a for a, b in pairwise(ends))
+    """Seconds for a round of each shape on null slots.
+
+    Noise only adds time, so each shape gets the better of two passes, and no more than a larger tree took.
+    """
+    seconds, null_slot = dict.fromkeys(shapes, math.inf), executor.pair.config.max_num_seqs
+    for batch, nodes in (*shapes, *shapes):
+        taken = _time_round(executor, StepPlan(slots=(null_slot,) * batch, nodes=nodes))
+        for other in seconds:
+            if other[0] == batch and other[1] <= nodes:
+                seconds[other] = min(seconds[other], taken)
     return seconds

@@ -27,8 +27,8 @@ from coppice_kernels.fused import hardware
 
 CARDS = {
     "sm_86": hardware.Hardware(multiprocessors=84, shared_bytes=101_376),  # RTX A6000
-    "sm_90": hardware.Hardware(multiprocessors=132, shared_bytes=232_448, overlaps=True),  # H100
-    "sm_120": hardware.Hardware(multiprocessors=188, shared_bytes=101_376, overlaps=True),  # RTX PRO 6000
+    "sm_90": hardware.Hardware(multiprocessors=132, shared_bytes=232_448),  # H100
+    "sm_120": hardware.Hardware(multiprocessors=188, shared_bytes=101_376),  # RTX PRO 6000
 }
 
 

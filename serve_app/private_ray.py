@@ -35,7 +35,7 @@ def _environment(folder: Path) -> dict[str, str]:
         "PYTHONUSERBASE": site.getuserbase(),
     }
     return {
-        **{name: os.path.expanduser(os.environ.get(name) or path) for name, path in kept_in_view.items()},
+        **{name: os.path.expanduser(os.environ.get(name) or str(path)) for name, path in kept_in_view.items()},
         _OWNER: str(folder),
         "HOME": str(home),
         "RAY_TMPDIR": str(folder),

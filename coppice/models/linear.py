@@ -35,15 +35,17 @@ class Linear(nn.Module):
         return cls(torch.cat(pieces) if len(pieces) > 1 else pieces[0], parts)
 
     def pack(self) -> None:
-        """On CPU, reorder the weight once for oneDNN. BLAS does so on every call, which dominates a small tree."""
+        """Store the weight in the order that products of a few rows read fastest."""
         weight = self.weight
-        if (
+        if weight.is_cuda and self._parts and TRANSPOSE:
+            weight.data = weight.T.contiguous().T  # by input: all thread blocks then stream the same rows together
+        elif (
             weight.is_cpu
             and weight.dtype == torch.float32
             and not weight.is_mkldnn
             and torch.backends.mkldnn.is_available()
         ):
-            self.weight = frozen(torch.ops.mkldnn._reorder_linear_weight(weight, 16))
+            self.weight = frozen(torch.ops.mkldnn._reorder_linear_weight(weight, 16))  # BLAS repacks on every call
 
     def forward(self, x: Tensor, first_output: int = 0) -> Tensor:
         if self.weight.is_mkldnn:
@@ -59,3 +61,6 @@ class Linear(nn.Module):
         """The matrices under their checkpoint names. They must have been read whole."""
         pieces = self.weight.split([part.shape[0] for part in self._parts])
         return ((f"{part.name}.weight", piece) for part, piece in zip(self._parts, pieces, strict=True))
+
+
+TRANSPOSE = True

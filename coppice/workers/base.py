@@ -1,7 +1,5 @@
 """What the target's and the drafter's workers share: a cache, page tables and cursors, all by slot."""
 
-from functools import lru_cache
-
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -46,9 +44,7 @@ class Worker:
         if device.type == "cuda":
             _check_head_sizes(spec)
         self.cursor = self.integers(self.null_slot + 1, 3)
-        self.slots_on_device = lru_cache(maxsize=4)(
-            lambda slots: upload(device, torch.tensor(slots, dtype=torch.int32))
-        )
+        self._slots: dict[int, tuple[tuple[int, ...], Tensor]] = {}
 
     @property
     def round_rows(self) -> int:
@@ -56,6 +52,14 @@ class Worker:
 
     def integers(self, *shape: int, fill: int = 0) -> Tensor:
         return torch.full(shape, fill, dtype=torch.int32, device=self.device)
+
+    def slots_on_device(self, slots: tuple[int, ...]) -> Tensor:
+        """One buffer for each batch size, which graphs read in place. It is written only when the batch changes."""
+        held, buffer = self._slots.get(len(slots)) or ((), self.integers(len(slots)))
+        if held != slots:
+            buffer.copy_(upload(self.device, torch.tensor(slots, dtype=torch.int32)))
+            self._slots[len(slots)] = slots, buffer
+        return buffer
 
     def settle(self, *models: nn.Module) -> None:
         """Ready loaded weights for serving, and give back the memory that loading left cached."""

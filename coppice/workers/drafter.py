@@ -43,7 +43,7 @@ class DrafterWorker(Worker):
     def allocate(self, size: CacheSize) -> None:
         super().allocate(size)
         for batch in sorted(self._nodes, reverse=True):
-            self._drafts.capture(self.integers(batch, fill=self.null_slot))
+            self._drafts.capture(self.slots_on_device((self.null_slot,) * batch))
         rounds = [(batch * self.pair.path_width(nodes), batch) for batch, nodes in self.shapes]
         for rows, batch in sorted([*rounds, *((rows, 1) for rows in self.shapes.prefills)], reverse=True):
             tapped = torch.zeros(
@@ -56,8 +56,10 @@ class DrafterWorker(Worker):
     @torch.no_grad()
     def absorb(self, features: Features) -> None:
         """Every step's features must arrive, in order, before the next draft."""
-        tensors = (upload(self.device, tensor) for tensor in (features.hidden, features.places, features.heads))
-        (self._absorbs if features.graphed else self._absorb)(*tensors)
+        if features.graphed:
+            self._absorbs(*features[:3])
+        else:
+            self._absorb(*(upload(self.device, tensor) for tensor in features[:3]))
 
     @torch.no_grad()
     def step(self, plan: StepPlan) -> Tensor | None:

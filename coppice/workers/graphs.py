@@ -15,16 +15,20 @@ class Graphs(Generic[Outputs]):
 
     def __init__(self, function: Callable[..., Outputs], device: torch.device) -> None:
         self._function, self._on_gpu = function, device.type == "cuda"
+        self._device = device
         self._graphs: dict[tuple[torch.Size, ...], tuple[torch.cuda.CUDAGraph, list[Tensor], Outputs]] = {}
         if self._on_gpu:
             self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
 
     def capture(self, *inputs: Tensor) -> None:
-        """Capture the largest shapes first. The function runs on these inputs, which must change no sequence."""
+        """Capture the largest shapes first. The inputs become the graph's own buffers.
+
+        The function runs on them, so they must change no sequence.
+        """
         key = tuple(tensor.shape for tensor in inputs)
         if not self._on_gpu or key in self._graphs:
             return
-        fixed, graph = [tensor.clone() for tensor in inputs], torch.cuda.CUDAGraph()
+        fixed, graph = list(inputs), torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
         with torch.cuda.stream(self._stream):
             self._function(*fixed)  # compiling and loading kernels cannot be captured
@@ -42,9 +46,10 @@ class Graphs(Generic[Outputs]):
 
     def __call__(self, *inputs: Tensor) -> Outputs:
         if not self._on_gpu:
-            return self._function(*(tensor.contiguous() for tensor in inputs))
+            return self._function(*(tensor.to(self._device).contiguous() for tensor in inputs))
         graph, fixed, outputs = self._graphs[tuple(tensor.shape for tensor in inputs)]
         for buffer, tensor in zip(fixed, inputs, strict=True):
-            buffer.copy_(tensor, non_blocking=True)
+            if tensor is not buffer:
+                buffer.copy_(tensor, non_blocking=True)
         graph.replay()
         return outputs

@@ -41,7 +41,7 @@ class TargetWorker(Worker):
         for rows in reversed(self.shapes.prefills):  # on slot 0, which its first admission resets
             self._short_prefills.capture(*pack_spans([Span(0, 0, [0], last=False)], self.host_pages, self.cache, rows))
         for batch, nodes in self.shapes:
-            self._rounds.capture(self.integers(batch, fill=self.null_slot), self.integers(batch, 3, nodes))
+            self._rounds.capture(self.slots_on_device((self.null_slot,) * batch), self.integers(batch, 3, nodes))
 
     @torch.no_grad()
     def step(self, plan: StepPlan, tree: Tensor | None) -> tuple[PendingResult, Features | None]:
@@ -50,7 +50,7 @@ class TargetWorker(Worker):
         self.take_pages(plan.grants)
         if plan.spans:
             return self._prefill(plan.spans)
-        tree = self._roots[: len(plan.slots)] if tree is None else upload(self.device, tree)
+        tree = self._roots[: len(plan.slots)] if tree is None else tree
         accepted, tapped = self._rounds(self.slots_on_device(plan.slots), tree)
         report, width = download(accepted.report), accepted.path.shape[1]
 

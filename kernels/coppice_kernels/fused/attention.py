@@ -10,7 +10,6 @@ from torch import Tensor
 
 from ..layouts import PAGE_SIZE
 from .hardware import hardware, precision, tile
-from .overlap import await_inputs
 
 _PAGE = tl.constexpr(PAGE_SIZE)
 _MOST_SPLITS = 32
@@ -140,7 +139,6 @@ def _tree_attention(
     PRECISION: tl.constexpr,
 ) -> None:
     """With `sums_ptr`, writes one partial result per split for `_merge`; without, the final result."""
-    await_inputs()
     kv_head, split = (tl.program_id(1) % KV_HEADS).to(tl.int64), tl.program_id(1) // KV_HEADS
     root = tl.program_id(2) * nodes
     length = tl.load(positions_ptr + root)
@@ -217,7 +215,6 @@ def _merge(
     D: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> None:
-    await_inputs()
     row, head = tl.program_id(0), tl.program_id(1)
     _, _, used = _shares(tl.load(positions_ptr + row // nodes * nodes), splits, WINDOW)
     split, dim = tl.arange(0, SPLITS), tl.arange(0, D)
@@ -279,7 +276,6 @@ def tree_attention(
         precision(q.dtype),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
-        launch_pdl=hardware(q.device).overlaps,
     )
     if splits > 1:
         _merge[(rows, heads)](
@@ -296,7 +292,6 @@ def tree_attention(
             dim,
             tile(splits, _MOST_SPLITS),
             num_warps=2 if dim > 64 else 1,
-            launch_pdl=hardware(q.device).overlaps,
         )
     return out
 

@@ -4,9 +4,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .hardware import hardware
-from .overlap import await_inputs
-
 
 @triton.jit
 def _input(
@@ -43,7 +40,6 @@ def _tree_conv(
     QUERY_SCALE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    await_inputs()
     row = (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None]).to(tl.int64)
     head = tl.program_id(1)
     channel = head * DK + tl.arange(0, DK)[None, :]
@@ -91,7 +87,6 @@ def tree_conv(
         key_dim,
         key_dim**-0.5,
         8,
-        launch_pdl=hardware(x.device).overlaps,
     )
     return out
 

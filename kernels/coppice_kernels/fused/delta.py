@@ -6,10 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..layouts import DeltaGates, DeltaStash
-from .hardware import hardware, precision, tile
-from .overlap import await_inputs
-
-_TUNE = [64, 4]
+from .hardware import precision, tile
 
 
 def _largest_block(qkv: Tensor) -> int:
@@ -46,7 +43,7 @@ def _invert(
     x = tl.where(tl.arange(0, BT)[:, None] == tl.arange(0, BT)[None, :], 1.0, tl.where(apart == 1, -a, 0.0)).to(
         tl.float32
     )
-    for level in tl.static_range(1, LEVELS):
+    for level in range(1, LEVELS):
         links, rounded = tl.where(apart >> level == 1, -a, 0.0).to(a.dtype), x.to(a.dtype)
         x = tl.dot(tl.dot(rounded, links, input_precision=PRECISION).to(a.dtype), rounded, x, input_precision=PRECISION)
     return x
@@ -79,7 +76,6 @@ def _tree_delta(
     PRECISION: tl.constexpr,
 ) -> None:
     """Nodes are solved in blocks of BT. A later block reads the updates of earlier ones back from the stash."""
-    await_inputs()
     C: tl.constexpr = 2 * HK * DK + HV * DV
     head, root = tl.program_id(1), tl.program_id(2) * N
     key_column = head // (HV // HK) * DK + tl.arange(0, DK)[None, :]
@@ -141,7 +137,7 @@ def tree_delta(
 ) -> Tensor:
     _, heads, key_dim, value_dim = states.shape
     batch, nodes, _ = mask.shape
-    block, values = tile(nodes, _largest_block(qkv)), min(value_dim, _TUNE[0])
+    block, values = tile(nodes, _largest_block(qkv)), min(value_dim, 64)
     out = qkv.new_empty(len(qkv), heads, value_dim)
     _tree_delta[(value_dim // values, heads, batch)](
         qkv,
@@ -162,8 +158,6 @@ def tree_delta(
         triton.cdiv(nodes, block),
         min(max_depth, nodes - 1).bit_length(),
         precision(qkv.dtype),
-        num_warps=_TUNE[1],
-        launch_pdl=hardware(qkv.device).overlaps,
     )
     return out
 

@@ -1,7 +1,7 @@
 """What launch settings depend on. They are rules, not autotuned, so nothing is tuned while a request waits."""
 
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -10,7 +10,6 @@ import triton
 class Hardware(NamedTuple):
     multiprocessors: int
     shared_bytes: int  # per block
-    overlaps: bool = False  # see `overlap`
 
     @property
     def roomy(self) -> bool:
@@ -24,8 +23,8 @@ assumed = Hardware(multiprocessors=8, shared_bytes=101_376)
 
 @cache
 def _query(device: torch.device) -> Hardware:
-    properties = torch.cuda.get_device_properties(device)
-    return Hardware(properties.multi_processor_count, properties.shared_memory_per_block_optin, properties.major >= 9)
+    properties: Any = torch.cuda.get_device_properties(device)
+    return Hardware(properties.multi_processor_count, properties.shared_memory_per_block_optin)
 
 
 def hardware(device: torch.device) -> Hardware:

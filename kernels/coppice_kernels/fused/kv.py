@@ -4,9 +4,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .hardware import hardware
-from .overlap import await_inputs
-
 
 @triton.jit(do_not_specialize_on_alignment=["locations_ptr"])
 def _rotate_store(
@@ -27,7 +24,6 @@ def _rotate_store(
     HALF: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    await_inputs()
     row = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]
     dim = tl.arange(0, D)[None, :]
@@ -82,7 +78,6 @@ def rotate_store(
         dim,
         cos.shape[1],
         block,
-        launch_pdl=hardware(qkv.device).overlaps,
     )
     return q
 

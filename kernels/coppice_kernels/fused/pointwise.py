@@ -5,9 +5,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .hardware import hardware
-from .overlap import await_inputs
-
 
 @triton.jit
 def _add_norm(
@@ -20,7 +17,6 @@ def _add_norm(
     H: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    await_inputs()
     column = tl.arange(0, BLOCK)
     inside = column < H
     at = tl.program_id(0).to(tl.int64) * H + column
@@ -36,24 +32,12 @@ def add_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> 
     rows, width = x.shape
     out, stream = torch.empty_like(x), torch.empty_like(x, dtype=torch.float32)
     block = triton.next_power_of_2(width)
-    _add_norm[(rows,)](
-        x,
-        residual,
-        weight,
-        out,
-        stream,
-        eps,
-        width,
-        block,
-        num_warps=min(max(block // 512, 4), 16),
-        launch_pdl=hardware(x.device).overlaps,
-    )
+    _add_norm[(rows,)](x, residual, weight, out, stream, eps, width, block, num_warps=min(max(block // 512, 4), 16))
     return out, stream
 
 
 @triton.jit
 def _silu_mul(x_ptr: tl.tensor, out_ptr: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    await_inputs()
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = column < WIDTH
@@ -65,7 +49,7 @@ def _silu_mul(x_ptr: tl.tensor, out_ptr: tl.tensor, WIDTH: tl.constexpr, BLOCK: 
 def silu_mul(x: Tensor) -> Tensor:
     rows, width = len(x), x.shape[1] // 2
     out = x.new_empty(rows, width)
-    _silu_mul[(rows, triton.cdiv(width, 1024))](x, out, width, 1024, launch_pdl=hardware(x.device).overlaps)
+    _silu_mul[(rows, triton.cdiv(width, 1024))](x, out, width, 1024)
     return out
 
 
@@ -81,7 +65,6 @@ def _gated_norm(
     D: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    await_inputs()
     row = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]
     dim = tl.arange(0, D)[None, :]
@@ -95,7 +78,5 @@ def _gated_norm(
 def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
     rows, heads, dim = x.shape
     out = x.new_empty(rows, heads * dim)
-    _gated_norm[(rows, triton.cdiv(heads, 8))](
-        x, gate, weight, out, eps, gate.stride(0), heads, dim, 8, launch_pdl=hardware(x.device).overlaps
-    )
+    _gated_norm[(rows, triton.cdiv(heads, 8))](x, gate, weight, out, eps, gate.stride(0), heads, dim, 8)
     return out

@@ -1,0 +1,69 @@
+"""Run by the deployment tests as a Ray driver: `python -m tests.ray_driver FUNCTION` prints its result as JSON."""
+
+import json
+import sys
+from dataclasses import replace
+
+import ray
+from ray import serve
+
+from actors.executor import RayExecutor
+from actors.placement import place
+from coppice import Engine, SamplingParams, generate
+from coppice.pair import resolve
+
+from .test_parity import PROMPTS, config
+
+
+def whereabouts():
+    return serve.get_deployment_handle("Router", "coppice").whereabouts.remote().result()
+
+
+def traffic():
+    """What the process that drives the actors sends them and reads back, with plain refs."""
+    settings = config(tree_nodes=64, transport="refs", device="cpu")
+    placement = place(settings, 0)
+    executor = RayExecutor(resolve(settings), placement, ray.util.placement_group(placement.bundles))
+    made, sent, opened = {}, set(), set()
+    get, call = ray.get, ray.actor.ActorMethod._remote
+
+    def spying_call(self, args=None, kwargs=None, **options):
+        sent.update(
+            (
+                self._method_name,
+                made.get(argument, "unknown") if isinstance(argument, ray.ObjectRef) else type(argument).__name__,
+            )
+            for argument in args
+        )
+        refs = call(self, args, kwargs, **options)
+        made.update(
+            {ref: f"{self._method_name}[{i}]" for i, ref in enumerate(refs if isinstance(refs, list) else [refs])}
+        )
+        return refs
+
+    def spying_get(ref):
+        opened.add((made[ref], type(value := get(ref)).__name__))
+        return value
+
+    ray.get, ray.actor.ActorMethod._remote = spying_get, spying_call
+    done = list(generate(Engine(settings, _executor=executor), PROMPTS, SamplingParams(max_tokens=48)))
+    ray.get = get
+    return {"sent": sorted(sent), "opened": sorted(opened), "rounds": [d.tokens_per_round for d in done]}
+
+
+def mixed_paths():
+    """Plans that run ahead, as on a GPU, with long prompts going round the Compiled Graph and short ones through it."""
+    results = {}
+    for placement_name in ("split", "fused"):
+        settings = replace(config(tree_nodes=64, device="cpu", max_num_batched_tokens=8), placement=placement_name)
+        placement = place(settings, 0)
+        executor = RayExecutor(resolve(settings), placement, ray.util.placement_group(placement.bundles))
+        executor.lookahead, executor._transport._most_tokens = executor._transport.lookahead, 6
+        done = generate(Engine(settings, _executor=executor), PROMPTS * 2, SamplingParams(max_tokens=48), 2)
+        results[placement_name] = [(d.token_ids, d.tokens_per_round) for d in done]
+    return results
+
+
+if __name__ == "__main__":
+    ray.init(log_to_driver=False)
+    print("RESULT", json.dumps(globals()[sys.argv[1]]()), flush=True)

@@ -1,0 +1,126 @@
+"""`serve deploy cluster.yaml` on a real Ray with two logical GPUs, through the openai client."""
+
+import json
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import openai
+import pytest
+import torch
+
+from coppice import Engine, EngineConfig, SamplingParams, generate
+from coppice.text import Tokenizer
+
+from .checkpoints import SMOL
+from .servers import cluster, is_alive, wait_for
+from .test_parity import CASES
+
+pytestmark = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="the second logical GPU would not exist")
+COUNTING = [{"role": "user", "content": "Write the numbers 1 to 40, separated by commas."}]
+LONG = [{"role": "user", "content": "The tree is green. " * 170 + "What colour is the tree?"}]  # too long for a channel
+ENDLESS = {"prompt": "Once", "max_tokens": 4000, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def ray(tmp_path_factory):
+    with cluster(tmp_path_factory.mktemp("ray"), "--num-gpus=2") as started:
+        started.deploy(model=SMOL, dtype="float32", max_num_seqs=2)
+        wait_for(started.health, "the deployment")
+        yield started
+
+
+@pytest.fixture(scope="module")
+def plain():
+    """The text and token count that plain decoding gives."""
+    engine, tokenizer = Engine(EngineConfig(model=SMOL, speculation="off", dtype="float32")), Tokenizer(SMOL)
+    done = generate(
+        engine, [tokenizer.encode_chat(COUNTING), tokenizer.encode_chat(LONG)], SamplingParams(max_tokens=32)
+    )
+    return [(tokenizer.decode(d.token_ids), len(d.token_ids)) for d in done]
+
+
+def chat(ray, messages=COUNTING, **options):
+    client = openai.OpenAI(base_url=f"{ray.url}/v1", api_key="none", max_retries=0)
+    return client.chat.completions.create(model=SMOL, messages=messages, temperature=0, max_tokens=32, **options)
+
+
+def drive(ray, function):
+    return json.loads(ray.run("-m", "tests.ray_driver", function).partition("RESULT")[2].splitlines()[0])
+
+
+def test_streamed_and_whole_answers_are_plain_decodings_in_fewer_rounds(ray, plain):
+    before = ray.health()["rounds"]
+    whole = chat(ray)
+    assert (whole.choices[0].message.content, whole.usage.completion_tokens) == plain[0]
+    assert ray.health()["rounds"] - before < 20
+    for messages, (text, count) in zip((COUNTING, LONG), plain, strict=True):
+        *chunks, last = chat(ray, messages, stream=True, stream_options={"include_usage": True})
+        assert ("".join(chunk.choices[0].delta.content for chunk in chunks), last.usage.completion_tokens) == (
+            text,
+            count,
+        )
+
+
+def test_actors_are_pinned_to_different_gpus_of_one_group(ray):
+    actors = drive(ray, "whereabouts")
+    assert sorted(actor["gpu_ids"] for actor in actors.values()) == [["0"], ["1"]]
+    assert actors["target"]["placement_group"] == actors["drafter"]["placement_group"] is not None
+
+
+def test_trees_and_hidden_states_pass_by_ref_unopened(ray):
+    seen = drive(ray, "traffic")
+    assert seen["opened"] == [["verify[1]", "StepResult"]]
+    passed = [pair for pair in seen["sent"] if pair[1] not in ("StepPlan", "NoneType")]
+    assert passed == [["draft", "verify[0]"], ["verify", "draft[0]"]]
+    for case, rounds in zip(CASES, seen["rounds"], strict=True):
+        assert rounds[: len(case["tokens_per_round"]["tree64"])] == case["tokens_per_round"]["tree64"]
+
+
+def test_the_compiled_graph_keeps_steps_in_order(ray):
+    for results in drive(ray, "mixed_paths").values():
+        for case, (tokens, rounds) in zip(CASES * 2, results, strict=True):
+            wanted = case["tokens_per_round"]["tree64"]
+            assert (tokens, rounds[: len(wanted)]) == (case["token_ids"], wanted)
+
+
+def test_ray_wants_its_token(ray):
+    assert httpx.get(f"{ray.environment['RAY_DASHBOARD_ADDRESS']}/api/serve/applications/").status_code == 401
+
+
+def test_bad_requests_and_leaving_clients_disturb_nobody(ray, plain):
+    url, idle = f"{ray.url}/v1/completions", ray.health()
+    with ThreadPoolExecutor(1) as pool:
+        bystander = pool.submit(lambda: [chat(ray).choices[0].message.content for _ in range(3)])
+        for body in (b"{", json.dumps({"prompt": "a " * 9000}), json.dumps({"prompt": [10**9], "stream": True})):
+            reply = httpx.post(url, content=body, timeout=60)
+            assert (reply.status_code, reply.json()["error"]["type"]) == (400, "invalid_request_error")
+        with httpx.stream("POST", url, json=ENDLESS | {"stream": True}, timeout=60) as stream:
+            lines = stream.iter_lines()
+            next(lines)
+            with pytest.raises(httpx.ReadTimeout):  # one that is not streamed, and is queued or running
+                httpx.post(url, json=ENDLESS, timeout=1)
+        assert bystander.result() == [plain[0][0]] * 3
+    wait_for(lambda: ray.health()["free_pages"] == idle["free_pages"], "the slots to be freed", seconds=10)
+    assert (ray.health()["running"], ray.health()["waiting"]) == (0, 0)
+
+
+@pytest.mark.parametrize("victim", ["drafter", "target"])
+def test_a_killed_actor_ends_streams_with_an_error_and_its_replica_is_replaced(ray, plain, victim):
+    pids = {name: actor["pid"] for name, actor in drive(ray, "whereabouts").items()}
+    with httpx.stream("POST", f"{ray.url}/v1/completions", json=ENDLESS | {"stream": True}, timeout=60) as stream:
+        lines = stream.iter_lines()
+        next(lines)
+        os.kill(pids[victim], signal.SIGKILL)
+        *_, error, end = filter(None, lines)
+    assert json.loads(error.removeprefix("data: "))["error"]["type"] == "server_error" and end == "data: [DONE]"
+    assert ray.health() is None
+    wait_for(ray.health, "a new replica")
+    assert chat(ray).choices[0].message.content == plain[0][0]
+    assert not any(map(is_alive, pids.values()))
+
+
+def test_a_bad_config_is_named_in_the_status(ray):
+    ray.deploy(tree_node=8)
+    wait_for(lambda: "did you mean tree_nodes" in " ".join(ray.serve("status").split()), "the message", seconds=90)

@@ -1,0 +1,76 @@
+"""`coppice serve` from an installed copy, outside the checkout."""
+
+import os
+import signal
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+
+from .checkpoints import ROOT, SMOL
+from .servers import free_port, is_alive, running
+
+
+def install(source, folder):
+    """Into a new environment that borrows this one's dependencies, but not its link to the checkout."""
+    venv.create(folder)
+    packages = Path(sysconfig.get_path("purelib", vars={"base": folder}))
+    subprocess.run(
+        [sys.executable, "-m", "pip", "--python", folder / "bin/python", "install", "-q", "--no-deps", source],
+        check=True,
+    )
+    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    return packages
+
+
+def files(packages):
+    return {
+        path.relative_to(packages)
+        for name in ("coppice", "coppice_kernels", "actors", "serve_app")
+        for path in (packages / name).rglob("*")
+        if path.is_file() and path.suffix != ".pyc"
+    }
+
+
+@pytest.mark.install
+@pytest.mark.parametrize(("source", "stop"), [("wheel", signal.SIGTERM), ("git", signal.SIGINT)])
+def test_serves_from_an_installed_copy_and_leaves_nothing_behind(tmp_path, source, stop):
+    if source == "wheel":
+        subprocess.run([sys.executable, "-m", "build", "-q", "--wheel", "--outdir", tmp_path, ROOT], check=True)
+    packages = install(next(tmp_path.glob("*.whl")) if source == "wheel" else f"git+file://{ROOT}", tmp_path / "env")
+    assert Path("coppice_kernels/fused/delta.py") in files(packages)
+
+    (home := tmp_path / "home").mkdir()
+    hub = os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface"))
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | {
+        "HOME": str(home),
+        "HF_HOME": hub,
+    }
+    port = free_port()
+    command = [tmp_path / "env/bin/coppice", "serve", "--model", SMOL, "--port", str(port), "--api-key", "secret"]
+    with running(command, tmp_path / "log", "is serving", stop, cwd=tmp_path, env=environment) as process:
+        url = f"http://127.0.0.1:{port}/v1/chat/completions"
+        body = {
+            "messages": [{"role": "user", "content": "What is the capital of France?"}],
+            "temperature": 0,
+            "max_tokens": 12,
+        }
+        assert httpx.post(url, json=body).status_code == 401
+        reply = httpx.post(url, json=body, headers={"Authorization": "Bearer secret"}, timeout=60)
+        assert "Paris" in reply.json()["choices"][0]["message"]["content"]
+        family = psutil.Process(process.pid).children(recursive=True)
+        sockets = [
+            connection for member in family if is_alive(member.pid) for connection in member.net_connections("tcp")
+        ]
+        assert {c.laddr.ip for c in sockets if c.status == "LISTEN" and c.laddr.port == port} == {"127.0.0.1"}
+        assert all(
+            c.raddr.ip.endswith("127.0.0.1") or c.raddr.port == 443 for c in sockets if c.raddr
+        )  # 443 is the hub
+    assert process.returncode == 0
+    assert family and not any(is_alive(member.pid) for member in family)
+    assert not [path for path in home.rglob("*") if "ray" in path.name.lower()]
