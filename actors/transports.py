@@ -85,7 +85,8 @@ class ByCompiledGraph:
         if on_graph and not self._on_graph:
             self._refs.flush()
         elif self._on_graph and not on_graph:
-            self._execute(StepPlan())
+            if self._lag:
+                self._execute(StepPlan())
             while self._unread:
                 self._read()
         self._on_graph = on_graph

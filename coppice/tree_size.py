@@ -7,9 +7,9 @@ from itertools import accumulate
 from .shapes import Shapes
 
 _MEMORY = 96  # sequence-rounds that an estimate spans
-_PRIOR_WEIGHT = 2
+_PRIOR_WEIGHT = 0.75  # light, so that a useless drafter is dropped within ten rounds
 _PRIOR_FIRST_GAIN, _PRIOR_GAIN = 1.2, 0.35
-_TRIAL_SHARE = 0.015  # of the time, spent on trying the next size up or down
+_TRIAL_SHARE = 0.01  # of the time, spent on trying the next size up or down
 _LEAST_ROUNDS_BETWEEN_TRIALS = 6
 _EXTRA_RATE, _OWN_RATE = 0.3, 0.4
 _LARGEST_SURPRISE = 0.25  # a stall of the host says little about the next round
