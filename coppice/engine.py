@@ -53,6 +53,8 @@ class Engine:
         """Finish one prefill chunk or one round, and return its new tokens."""
         while len(self._in_flight) <= self._executor.lookahead and (step := self._scheduler.plan()):
             self._in_flight.append((step, self._executor.submit(step.plan)))
+            if step.plan.spans:
+                self._round_ended = None  # launching a prefill holds up the host
         if not self._in_flight:
             return []
         step, result = self._in_flight.popleft()

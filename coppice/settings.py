@@ -76,6 +76,13 @@ class Settings:
                 close = difflib.get_close_matches(key, known, n=1)
                 hint = f"did you mean {close[0]}?" if close else f"the settings are {', '.join(known)}"
                 raise ConfigError(f"{key} is not a setting; {hint}")
+        for item in fields(cls):
+            if (
+                values.get(item.name) is False
+                and item.metadata["kind"] is not TEXT
+                and item.metadata["kind"].allows("off")
+            ):
+                values[item.name] = "off"  # YAML reads a bare `off` as false
         return cls(**values)
 
     @classmethod

@@ -1,6 +1,7 @@
 """Text to tokens and back, with the model's own tokenizer and chat template."""
 
 from collections.abc import Callable
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +54,8 @@ class Tokenizer:
     def encode_chat(self, messages: list[dict[str, Any]], variables: dict[str, Any] | None = None) -> list[int]:
         if not self._tokenizer.chat_template:
             raise RequestError("messages", "this model has no chat template; send a plain prompt, or set chat_template")
+        if reserved := sorted(set(variables or ()) & set(signature(self._tokenizer.apply_chat_template).parameters)):
+            raise RequestError("chat_template_kwargs", f"{reserved[0]} is not a template variable; leave it out")
         try:
             text = self._tokenizer.apply_chat_template(
                 messages, tokenize=False, add_generation_prompt=True, **variables or {}

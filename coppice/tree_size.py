@@ -57,7 +57,8 @@ class TreeSizer:
         """Repeats of a shape show what all rounds cost extra; a change of size shows that size's own cost."""
         shape, last, self._last_shape = (batch, nodes), self._last_shape, (batch, nodes)
         if shape in self._seconds:
-            error = min(seconds - self._cost(shape), _LARGEST_SURPRISE * self._cost(shape))
+            most = _LARGEST_SURPRISE * self._cost(shape)
+            error = min(max(seconds - self._cost(shape), -most), most)
             if shape == last:
                 self._extra += _EXTRA_RATE * error
             elif batch == last[0]:

@@ -92,7 +92,7 @@ def streams(config: EngineConfig, sets: PromptSets) -> None:
     for nodes in ("auto", 8, 16, 32, 64, 128):
         engine = Engine(replace(config, tree_nodes=nodes, max_num_seqs=max(speeds), max_model_len=1024))
         for count, row in speeds.items():
-            row[str(nodes)] = engine_speed(engine, list(islice(cycle(mixed), max(12, 2 * count))), count)
+            row[str(nodes)] = engine_speed(engine, list(islice(cycle(mixed), max(24, 6 * count))), count)
     for count, row in speeds.items():
         report(streams=count, **row, auto_over_best_fixed=round(row["auto"] / max(list(row.values())[1:]), 3))
 

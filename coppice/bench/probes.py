@@ -50,6 +50,15 @@ def read_bandwidth(device: torch.device) -> float:
     return buffer.nbytes / median(marks[i + 1]() - marks[i]() for i in range(_REPEATS)) * 1e3
 
 
+def gpu_bytes() -> int:
+    """Live tensors, and the whole of the graphs' pools, whose free parts are what replays work in."""
+    if not torch.cuda.is_initialized():
+        return 0
+    torch.cuda.empty_cache()
+    segments = torch.cuda.memory_snapshot()
+    return sum(segment["total_size" if any(segment["segment_pool_id"]) else "allocated_size"] for segment in segments)
+
+
 def weight_bytes(workers: Workers) -> int:
     """What a round must read: the layers, and the head once for each of target and drafter."""
     modules: list[nn.Module] = [workers.target.model.stack, workers.target.model.vocabulary.head]

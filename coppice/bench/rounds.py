@@ -23,7 +23,7 @@ from ..settings import FRACTION, Kind, Settings, setting, whole
 from ..workers.drafter import DrafterWorker
 from ..workers.target import PendingResult, TargetWorker
 from .forced import ForcedTarget
-from .probes import kernel_milliseconds, read_bandwidth, stage_milliseconds, weight_bytes
+from .probes import gpu_bytes, kernel_milliseconds, read_bandwidth, stage_milliseconds, weight_bytes
 
 _TEMPERATURE = Kind("a number of at least 0", float, lambda value: type(value) in (int, float) and value >= 0)
 _PROBE_ROUNDS = 32
@@ -77,22 +77,14 @@ def _load(config: EngineConfig, accept: int | None) -> Workers:
     return Workers(target, DrafterWorker(pair, device, target.model.vocabulary) if pair.drafter else None)
 
 
-def _gpu_bytes() -> int:
-    gc.collect()
-    if not torch.cuda.is_initialized():
-        return 0
-    torch.cuda.empty_cache()
-    return torch.cuda.memory_reserved()
-
-
 def measure(config: EngineConfig, bench: RoundsConfig, *, profile: bool = False) -> dict[str, Any]:
     """Figures for one engine. A round here is one for every stream, even where the rows need several passes."""
     config = _fitted(config, bench)
-    _gpu_bytes()
+    gc.collect()  # an earlier engine
     workers = _load(config, bench.accept)
-    began, loaded = time.perf_counter(), _gpu_bytes()
+    began, loaded = time.perf_counter(), gpu_bytes()
     executor = _Recorder(workers)
-    round_bytes = _gpu_bytes() - loaded - workers.cached_bytes()
+    round_bytes = gpu_bytes() - loaded - workers.cached_bytes()
     engine = Engine(config, _executor=executor)
     start_up = time.perf_counter() - began
 

@@ -37,7 +37,7 @@ class Linear(nn.Module):
     def pack(self) -> None:
         """Store the weight in the order that products of a few rows read fastest."""
         weight = self.weight
-        if weight.is_cuda and self._parts and TRANSPOSE:
+        if weight.is_cuda and self._parts:
             weight.data = weight.T.contiguous().T  # by input: all thread blocks then stream the same rows together
         elif (
             weight.is_cpu
@@ -61,6 +61,3 @@ class Linear(nn.Module):
         """The matrices under their checkpoint names. They must have been read whole."""
         pieces = self.weight.split([part.shape[0] for part in self._parts])
         return ((f"{part.name}.weight", piece) for part, piece in zip(self._parts, pieces, strict=True))
-
-
-TRANSPOSE = True

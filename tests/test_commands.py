@@ -1,0 +1,133 @@
+"""`coppice generate`, `train` and `bench`."""
+
+import json
+import socket
+
+import pytest
+from safetensors.torch import load_file
+
+from coppice import SamplingParams, generate
+from coppice.cli import main
+
+from .checkpoints import PARITY, random_prompt
+from .test_parity import CASES
+
+PAIR = ["--model", str(PARITY / "target"), "--drafter", str(PARITY / "drafter"), "--dtype", "float32"]
+
+
+def write_prompts(path, prompts):
+    path.write_text("".join(json.dumps({"prompt_token_ids": prompt}) + "\n" for prompt in prompts))
+    return str(path)
+
+
+def test_generate_prints_one_json_line_for_each_prompt_in_order(tmp_path, capsys):
+    first, *others = CASES
+    lines = [{"prompt": " ".join("abcdefghijklmnop"[token] for token in first["prompt_token_ids"])}, *others]
+    (tmp_path / "p").write_bytes(b"\xef\xbb\xbf" + "\r\n\r\n".join(map(json.dumps, lines)).encode())
+    assert (
+        main(
+            ["generate", *PAIR, "--prompts", str(tmp_path / "p"), "--max-tokens", "48", "--json", "--concurrency", "2"]
+        )
+        == 0
+    )
+    for case, line in zip(CASES, capsys.readouterr().out.splitlines(), strict=True):
+        done = json.loads(line)
+        assert set(done) == {
+            "token_ids",
+            "text",
+            "finish_reason",
+            "tokens_per_round",
+            "prefill_seconds",
+            "decode_seconds",
+        }
+        assert (done["token_ids"], sum(done["tokens_per_round"]), len(done["text"].split())) == (
+            case["token_ids"],
+            47,
+            48,
+        )
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("{", "line 2: not JSON"),
+        ('{"text": "a"}', "line 2: give an object"),
+        ('{"prompt_token_ids": [99]}', "line 2: prompt: holds token id 99"),
+    ],
+)
+def test_a_bad_prompt_file_names_the_line_before_any_output(tmp_path, capsys, line, message):
+    (tmp_path / "p").write_text('{"prompt": "a"}\n' + line)
+    assert main(["generate", *PAIR, "--prompts", str(tmp_path / "p")]) == 2
+    printed = capsys.readouterr()
+    assert message in printed.err and not printed.out
+
+
+def test_serve_reports_a_busy_port_before_starting_ray(capsys):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert main(["serve", *PAIR, "--port", str(taken.getsockname()[1])]) == 2
+    assert "choose another with --port" in capsys.readouterr().err
+
+
+def test_bench_rounds_forces_the_accepted_length(hybrid, capsys):
+    command = [
+        "bench",
+        "rounds",
+        "--model",
+        str(hybrid.folder),
+        "--drafter",
+        str(hybrid.drafter),
+        "--load-format",
+        "dummy",
+        "--json",
+    ]
+    command += ["--context", "70", "--streams", "2", "--tree-nodes", "16", "--rounds", "3", "--warm-up-rounds", "1"]
+    assert main([*command, "--accept", "5"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (report["tokens_per_round"], report["tree_sizes"], len(report["stages_ms"])) == (5, {"16": 1}, 3)
+    assert {"device", "floor_ms", "round_ms", "plain_step_ms"} <= set(report)
+    assert main([*command, "--accept", "17"]) == 2 and "accept is 17" in capsys.readouterr().err
+
+
+def test_a_trained_drafter_is_accepted_and_nothing_is_overwritten(hybrid, tmp_path, capsys):
+    prompts, output = [random_prompt(6, seed) for seed in range(6)], tmp_path / "out"
+    command = [
+        "train",
+        "--model",
+        str(hybrid.folder),
+        "--prompts",
+        write_prompts(tmp_path / "p", prompts),
+        "--output",
+        str(output),
+    ]
+    command += [
+        "--max-tokens",
+        "24",
+        "--layers",
+        "1",
+        "--batch-size",
+        "4",
+        "--anchors",
+        "8",
+        "--learning-rate",
+        "0.02",
+        "--storage",
+        "int8",
+    ]
+    assert main([*command, "--taps", "0,9"]) == 2 and "[0, 9]" in capsys.readouterr().err
+    assert main([*command, "--taps", "0,3", "--steps", "120"]) == 0
+
+    def tokens_per_round(drafter):
+        done = generate(
+            hybrid.engine(drafter=str(drafter), speculation="chain"), prompts, SamplingParams(max_tokens=24), 4
+        )
+        return 23 * len(prompts) / sum(len(d.tokens_per_round) for d in done)
+
+    assert tokens_per_round(output) > 3 * tokens_per_round(hybrid.drafter)  # on what it saw: this tests the plumbing
+    assert main(command) == 2 and "already holds" in capsys.readouterr().err
+
+    (output / "model.safetensors").unlink()
+    answers = (output / "training" / "answers.safetensors").stat().st_mtime_ns
+    assert main([*command, "--steps", "1", "--storage", "bfloat16"]) == 0
+    assert (output / "training" / "answers.safetensors").stat().st_mtime_ns == answers
+    released = {name for name in load_file(hybrid.drafter / "model.safetensors") if not name.startswith("layers.1.")}
+    assert set(load_file(output / "model.safetensors")) == released

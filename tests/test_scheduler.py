@@ -1,0 +1,111 @@
+"""The host side under random traffic, with plans running ahead of results as they do on a GPU."""
+
+import random
+
+import pytest
+
+from coppice import Engine, Request, SamplingParams
+from coppice.messages import CacheSize, StepResult
+from coppice.pair import resolve
+from coppice.shapes import Shapes
+from coppice.tree_size import TreeSizer
+from coppice_kernels.layouts import PAGE_SIZE
+
+STOP = 0
+
+
+def next_token(tokens):
+    return hash(tuple(tokens)) % 96
+
+
+class Simulator:
+    """Keeps tokens in pages and reads them back, so that a page that is missing or shared changes the output."""
+
+    on_gpu = False
+
+    def __init__(self, pair, pages, lookahead, rng):
+        self.pair, self.size, self.lookahead, self.rng = pair, CacheSize(pages, pages * PAGE_SIZE), lookahead, rng
+        self.memory, self.tables, self.slots = {}, {}, {}
+
+    def submit(self, plan):
+        for a in plan.admissions:
+            self.slots[a.slot], self.tables[a.slot] = {"length": 0, "left": a.tokens_left, "stops": a.stop_tokens}, []
+        for grant in plan.grants:
+            self.tables[grant.slot][grant.first :] = grant.pages
+        tokens = []
+        for span in plan.spans:
+            assert span.start == self.slots[span.slot]["length"]
+            drawn = self.feed(span.slot, span.tokens, span.last)
+            tokens += [[drawn]] * span.last
+        for slot in plan.slots:
+            tokens.append([])
+            for _ in range(self.rng.randint(1, self.pair.path_width(plan.nodes))):
+                if self.slots.get(slot, {}).get("left"):
+                    tokens[-1].append(self.feed(slot, [self.slots[slot]["anchor"]], True))
+        return lambda: StepResult(tokens, [])
+
+    def feed(self, slot, tokens, spend):
+        state, table = self.slots[slot], self.tables[slot]
+        for token in tokens:
+            self.memory[table[state["length"] // PAGE_SIZE], state["length"] % PAGE_SIZE] = token
+            state["length"] += 1
+        state["anchor"] = next_token(
+            [self.memory[table[p // PAGE_SIZE], p % PAGE_SIZE] for p in range(state["length"])]
+        )
+        if spend:
+            state["left"] = 0 if state["anchor"] in state["stops"] else state["left"] - 1
+        return state["anchor"]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_every_request_gets_its_own_tokens_and_nothing_leaks(hybrid, seed):
+    rng = random.Random(seed)
+    config = hybrid.config(
+        tree_nodes=rng.choice([1, 5, 256]),
+        max_num_seqs=rng.randint(1, 12),
+        max_num_batched_tokens=rng.choice([7, 64, 999]),
+    )
+    pages = rng.randint(4, 20)
+    engine = Engine(config, _executor=Simulator(resolve(config), pages, seed % 3, rng))
+    wanted, got = {}, {}
+    for step in range(20_000):
+        if len(wanted) < 25 and rng.random() < 0.3:
+            prompt, count = [rng.randrange(96) for _ in range(rng.randint(1, 130))], rng.randint(1, 126)
+            text = list(prompt)
+            while len(text) < len(prompt) + count and (text == prompt or text[-1] != STOP):
+                text.append(next_token(text))
+            wanted[str(step)], got[str(step)] = text[len(prompt) :], []
+            engine.add(Request(str(step), prompt, SamplingParams(max_tokens=count, stop_token_ids=(STOP,))))
+        if wanted and rng.random() < 0.01:
+            engine.abort(victim := rng.choice(list(wanted)))
+            wanted[victim] = wanted[victim][: len(got[victim])]
+        for delta in engine.step():
+            got[delta.request_id] += delta.token_ids
+        if len(wanted) == 25 and not engine.busy:
+            break
+    assert got == wanted
+    assert (engine.busy, engine.counts()["free_pages"]) == (False, pages)
+
+
+def settled_size(costs, gains, believed=None, sizer=None):
+    """The size chosen most often late in a run, where tree size i adds `gains[i - 1]` tokens to the one below."""
+    rng, sizes, chosen = random.Random(0), list(costs), []
+    sizer = sizer or TreeSizer(
+        Shapes(dict.fromkeys(sizes, (1,)), ()), {(1, nodes): cost for nodes, cost in (believed or costs).items()}
+    )
+    for _ in range(1500):
+        chosen.append(nodes := sizer.choose(1))
+        sizer.observe(
+            nodes, [[0, *(low for low, gain in zip(sizes, gains, strict=False) if low < nodes and rng.random() < gain)]]
+        )
+        sizer.observe_time(1, nodes, costs[nodes])
+    return max(sizes, key=chosen[-300:].count), sizer
+
+
+def test_tree_size_follows_acceptance_and_cost():
+    flat, steep = {1: 15, 4: 17, 16: 17.2, 64: 17.8}, {1: 15, 4: 17, 16: 30, 64: 90}
+    size, sizer = settled_size(flat, [0, 0, 0])
+    assert size == 1
+    assert settled_size(flat, [0.9, 0.7, 0.5], sizer=sizer)[0] == 64  # a drafter that becomes useful is taken up again
+    assert settled_size(steep, [0.9, 0.7, 0.5])[0] == 4
+    assert settled_size(steep, [0.9, 0.7, 0.5], believed=flat)[0] == 4  # costs are corrected from real rounds
