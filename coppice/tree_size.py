@@ -25,6 +25,7 @@ class TreeSizer:
 
     def __init__(self, shapes: Shapes, seconds: Mapping[tuple[int, int], float]) -> None:
         self._shapes, self._seconds, self._sizes = shapes, dict(seconds), list(shapes.batches)
+        self._at_start = seconds
         self._extra = 0.0  # what rounds now take beyond their entries: long contexts, a busy host
         self._last_shape = (0, 0)
         # Tokens that each size adds to the one below it. The smallest always yields its one token.
@@ -51,7 +52,7 @@ class TreeSizer:
         return sizes[trial]
 
     def _cost(self, shape: tuple[int, int]) -> float:
-        return max(self._seconds[shape] + self._extra, self._seconds[shape] / 2)
+        return max(self._seconds[shape] + self._extra, self._at_start[shape] / 4)
 
     def observe_time(self, batch: int, nodes: int, seconds: float) -> None:
         """Repeats of a shape show what all rounds cost extra; a change of size shows that size's own cost."""
@@ -62,7 +63,7 @@ class TreeSizer:
             if shape == last:
                 self._extra += _EXTRA_RATE * error
             elif batch == last[0]:
-                self._seconds[shape] = max(self._seconds[shape] + _OWN_RATE * error, self._seconds[shape] / 2)
+                self._seconds[shape] += _OWN_RATE * error
 
     def observe(self, nodes: int, paths: Sequence[Sequence[int]]) -> None:
         """Take the accepted nodes of each sequence in a round of this size."""

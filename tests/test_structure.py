@@ -32,7 +32,7 @@ def test_imports_point_one_way(package):
 
 
 def test_the_engine_runs_without_ray_or_pydantic():
-    code = "import sys; sys.modules.update(ray=None, pydantic=None); from coppice.cli import main; sys.exit(main(sys.argv[1:]))"
+    code = "import sys; sys.modules.update(ray=None, pydantic=None); from coppice.cli import main; sys.exit(main())"
     parity = ROOT / "tests/data/parity"
     flags = ["--model", parity / "target", "--drafter", parity / "drafter", "--max-tokens", "3", "b j e k l"]
     done = subprocess.run([sys.executable, "-c", code, "generate", *flags], capture_output=True, text=True)
