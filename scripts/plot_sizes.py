@@ -17,7 +17,9 @@ def main() -> None:
         axes.annotate(f"{time:.1f}", (size, time), xytext=(0, 7), textcoords="offset points", ha="center")
     axes.set_xscale("log", base=2)
     axes.set_xticks(nodes, list(map(str, nodes)))
-    axes.set(xlabel="tree nodes", ylabel="ms", ylim=(0, 1.15 * max(times)), title=f"Qwen3.6-27B's shapes, {host['device']}")
+    axes.set(
+        xlabel="tree nodes", ylabel="ms", ylim=(0, 1.15 * max(times)), title=f"Qwen3.6-27B's shapes, {host['device']}"
+    )
     axes.legend(loc="lower right", frameon=False)
     figure.savefig(Path(__file__).parents[1] / "docs" / "round-time.png", dpi=110)
 
