@@ -1,19 +1,24 @@
 """The executor that runs steps on actors."""
 
+import tempfile
+import uuid
+from pathlib import Path
 from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from coppice.errors import ConfigError
 from coppice.executor import size_cache
 from coppice.messages import StepPlan
 from coppice.pair import Pair
 from coppice.workers.target import PendingResult
 
+from .faults import wait_for_all
 from .placement import Place, Placement
 from .shells import DrafterActor, TargetActor
-from .transports import Actors, ByCompiledGraph, ByRefs
+from .transports import Actors, ByCompiledGraph, ByRefs, rank_name
+
+_START_SECONDS = 1800  # imports, and compiling kernels with a cold cache
 
 
 def _start(shell: type, group: Any, place: Place) -> Any:
@@ -30,26 +35,31 @@ class RayExecutor:
 
     def __init__(self, pair: Pair, placement: Placement, group: Any) -> None:
         self.pair = pair
-        self._target = _start(TargetActor, group, placement.target)
-        self._drafter = _start(DrafterActor, group, placement.drafter) if placement.drafter else None
-        self._actors = {"target": self._target} | ({"drafter": self._drafter} if self._drafter else {})
+        config, ranks = pair.config, [_start(TargetActor, group, place) for place in placement.ranks]
+        drafter = _start(DrafterActor, group, placement.drafter) if placement.drafter else None
+        actors = Actors(ranks, drafter)
+        self._actors, self._seconds = actors.by_name(), config.step_timeout
+        self._on_all("claim_device", config, seconds=max(self._seconds, _START_SECONDS))
+        meeting_file = f"{tempfile.gettempdir()}/coppice-ranks-{uuid.uuid4().hex}"
         try:
+            joins = {rank_name(i): rank.join.remote(config, i, meeting_file) for i, rank in enumerate(ranks)}
+            wait_for_all(joins, "joining the other ranks", self._seconds)
             self._on_all("load", pair)
-        except ray.exceptions.RayTaskError as error:
-            raise error.cause if isinstance(error.cause, ConfigError) else error from None
-        reports = [report for reports in self._on_all("memory") for report in reports]
-        self.size, self.on_gpu = size_cache(pair, reports), reports[0].on_gpu
-        self._on_all("allocate", self.size)
-        actors = Actors(self._target, self._drafter)
-        self._transport = ByRefs(actors) if pair.config.transport == "refs" else ByCompiledGraph(actors, pair)
+            reports = [report for reports in self._on_all("memory") for report in reports]
+            self.size, self.on_gpu = size_cache(pair, reports), reports[0].on_gpu
+            self._on_all("allocate", self.size, seconds=max(self._seconds, _START_SECONDS))
+        finally:
+            Path(meeting_file).unlink(missing_ok=True)
+        self._transport = ByRefs(actors, self._seconds) if config.transport == "refs" else ByCompiledGraph(actors, pair)
         self.lookahead = self._transport.lookahead if self.on_gpu else 0
 
-    def _on_all(self, method: str, *arguments: Any) -> list[Any]:
-        return ray.get([getattr(actor, method).remote(*arguments) for actor in self._actors.values()])
+    def _on_all(self, method: str, *arguments: Any, seconds: float | None = None) -> list[Any]:
+        calls = {name: getattr(actor, method).remote(*arguments) for name, actor in self._actors.items()}
+        return wait_for_all(calls, f"`{method}`", seconds)
 
     def whereabouts(self) -> dict[str, dict[str, Any]]:
-        """Each actor's process and device. Raises if one has died."""
-        return dict(zip(self._actors, self._on_all("whereabouts"), strict=True))
+        """Each actor's process and device. Raises if one has died or does not answer."""
+        return dict(zip(self._actors, self._on_all("whereabouts", seconds=self._seconds), strict=True))
 
     def submit(self, plan: StepPlan) -> PendingResult:
         return self._transport.submit(plan)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import ray
+
 from coppice.config import EngineConfig
 from coppice.errors import ConfigError
 
@@ -19,7 +21,7 @@ class Place(NamedTuple):
 @dataclass(frozen=True)
 class Placement:
     bundles: list[dict[str, float]]  # the router takes the first
-    target: Place
+    ranks: list[Place]
     drafter: Place | None  # None when there is no drafter actor
 
 
@@ -29,10 +31,21 @@ def place(config: EngineConfig, node_gpus: int) -> Placement:
     router = {"CPU": ROUTER_CPUS}
     if config.device == "cuda" and not node_gpus:
         raise ConfigError("device is cuda, but no Ray node has a GPU; check `ray status`, or set device to cpu")
+    size = config.tensor_parallel_size
     if config.device == "cpu" or not node_gpus:
-        return Placement([router], Place(0, 0), Place(0, 0) if split else None)
-    if not split:
-        return Placement([router, {"GPU": 1}], Place(1, 1), None)
-    if node_gpus > 1:
-        return Placement([router, {"GPU": 1}, {"GPU": 1}], Place(1, 1), Place(2, 1))
-    return Placement([router, {"GPU": 1}], Place(1, 1 - _SHARED_DRAFTER_GPUS), Place(1, _SHARED_DRAFTER_GPUS))
+        return Placement([router], [Place(0, 0)] * size, Place(0, 0) if split else None)
+    if size > node_gpus:
+        raise ConfigError(
+            f"tensor_parallel_size is {size} and no Ray node has more than {node_gpus} GPUs; "
+            "a replica stays on one node, so lower it"
+        )
+    own = split and node_gpus > size and config.drafter_gpu == "spare"
+    bundles: list[dict[str, float]] = [router, *[{"GPU": 1.0}] * (size + own)]
+    ranks = [Place(1 + rank, 1) for rank in range(size)]
+    if own or not split:
+        return Placement(bundles, ranks, Place(1 + size, 1) if own else None)
+    return Placement(bundles, [Place(1, 1 - _SHARED_DRAFTER_GPUS), *ranks[1:]], Place(1, _SHARED_DRAFTER_GPUS))
+
+
+def most_node_gpus() -> int:
+    return max(int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["Alive"])

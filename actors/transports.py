@@ -12,12 +12,23 @@ from coppice.messages import StepPlan, StepResult
 from coppice.pair import Pair
 from coppice.workers.target import PendingResult
 
+from .faults import StalledError, wait_for_all
+
 _SMALL_PREFILL_BYTES = 2**22
 
 
+def rank_name(rank: int) -> str:
+    return f"target rank {rank}"
+
+
 class Actors(NamedTuple):
-    target: Any
+    ranks: list[Any]
     drafter: Any | None
+
+    def by_name(self) -> dict[str, Any]:
+        return {rank_name(i): rank for i, rank in enumerate(self.ranks)} | (
+            {"drafter": self.drafter} if self.drafter else {}
+        )
 
 
 class ByRefs:
@@ -25,27 +36,34 @@ class ByRefs:
 
     lookahead = 1
 
-    def __init__(self, actors: Actors) -> None:
-        self._actors = actors
+    def __init__(self, actors: Actors, seconds: float) -> None:
+        self._actors, self._seconds = actors, seconds
         self._features = self._tree = None
+        self._last: list[Any] = []
 
     def submit(self, plan: StepPlan) -> PendingResult:
-        target, drafter = self._actors
+        ranks, drafter = self._actors
         if drafter is None:
-            result = target.step.remote(plan)
+            results = [rank.step.remote(plan) for rank in ranks]
         else:
             earlier, self._tree = self._tree, drafter.draft.remote(plan, self._features)
             # A step with no tree waits only for the drafter's previous call. The two then overlap, and the drafter
             # can neither fall further behind nor fail unnoticed.
-            self._features, result = target.verify.options(num_returns=2).remote(
-                plan, self._tree if plan.nodes > 1 else earlier
-            )
-        return lambda: ray.get(result)
+            tree = self._tree if plan.nodes > 1 else earlier
+            self._features, result = ranks[0].verify.options(num_returns=2).remote(plan, tree)
+            results = [result, *(rank.follow.remote(plan, tree) for rank in ranks[1:])]
+        self._last = results
+        return partial(self._wait, results)
+
+    def _wait(self, results: list[Any]) -> StepResult:
+        return wait_for_all({rank_name(i): ref for i, ref in enumerate(results)}, "a step", self._seconds)[0]
 
     def flush(self) -> None:
         """Wait for every step, and let the drafter take the last one's features."""
-        target, drafter = self._actors
-        ray.get(drafter.draft.remote(StepPlan(), self._features) if drafter else target.whereabouts.remote())
+        if self._last:
+            self._wait(self._last)
+        if drafter := self._actors.drafter:
+            wait_for_all({"drafter": drafter.draft.remote(StepPlan(), self._features)}, "a step", self._seconds)
         self._features = self._tree = None
 
 
@@ -60,17 +78,23 @@ class ByCompiledGraph:
     """
 
     def __init__(self, actors: Actors, pair: Pair) -> None:
-        target, drafter = actors
-        self._refs, self._lag = ByRefs(actors), int(drafter is not None)
+        ranks, drafter = actors
+        self._names, self._seconds = list(actors.by_name()), pair.config.step_timeout
+        self._refs, self._lag = ByRefs(actors, self._seconds), int(drafter is not None)
         self.lookahead = ByRefs.lookahead + self._lag
         row_bytes = 2 * len(pair.taps) * pair.target.stack.hidden_size if drafter else 0
         self._most_tokens = _SMALL_PREFILL_BYTES // row_bytes if row_bytes else math.inf
         with InputNode() as plan:
             if drafter:
-                features, result = target.collect.options(num_returns=2).bind(plan)
-                outputs = [result, target.launch.bind(plan, drafter.draft.bind(plan, features))]
+                features, result = ranks[0].collect.options(num_returns=2).bind(plan)
+                tree = drafter.draft.bind(plan, features)
+                outputs = [
+                    result,
+                    ranks[0].launch.bind(plan, tree),
+                    *(rank.launch.bind(plan, tree) for rank in ranks[1:]),
+                ]
             else:
-                outputs = [target.step.bind(plan)]
+                outputs = [rank.step.bind(plan) for rank in ranks]
         self._graph = MultiOutputNode(outputs).experimental_compile(
             _submit_timeout=-1, _max_inflight_executions=self.lookahead + 3
         )
@@ -99,7 +123,10 @@ class ByCompiledGraph:
 
     def _read(self) -> None:
         outputs, destination = self._unread.popleft()
-        result, *_ = [output.get(timeout=-1) for output in outputs]
+        try:
+            result, *_ = [output.get(timeout=self._seconds) for output in outputs]
+        except ray.exceptions.RayChannelTimeoutError:
+            raise StalledError(self._names, "a step", self._seconds) from None
         destination.append(result)
 
     def _wait(self, destination: list[StepResult]) -> StepResult:

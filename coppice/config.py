@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from .settings import FRACTION, TEXT, Settings, one_of, setting, whole
+from .settings import FRACTION, POSITIVE, TEXT, Settings, one_of, setting, whole
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MOST_NODES = 256
@@ -25,9 +25,12 @@ class EngineConfig(Settings):
     load_format: str = setting(
         "auto", one_of("auto", "safetensors", "dummy"), "dummy makes random weights from config.json"
     )
-    tensor_parallel_size: int = setting(1, whole(1, 1), "GPUs that share the target")
+    tensor_parallel_size: int = setting(1, whole(1, 64), "GPUs that share the target")
     placement: str = setting(
         "split", one_of("split", "fused"), "when serving: a drafter actor, or the drafter in the target's"
+    )
+    drafter_gpu: str = setting(
+        "spare", one_of("spare", "shared"), "spare gives a drafter actor a GPU that the ranks leave over"
     )
     transport: str = setting(
         "compiled", one_of("compiled", "refs"), "when serving: a Ray Compiled Graph, or plain object refs"
@@ -39,6 +42,9 @@ class EngineConfig(Settings):
     max_num_batched_tokens: int = setting(2048, whole(1, 65536), "prompt tokens in one prefill step")
     gpu_memory_utilization: float = setting(0.9, FRACTION, "the share of each GPU's memory that may be in use")
     num_gpu_blocks_override: int | None = setting(None, whole(1), "cache pages of 64 tokens, instead of what fits")
+    step_timeout: float = setting(
+        300, POSITIVE, "seconds after which actors that have not finished a step count as hung"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,3 +54,7 @@ class ServerConfig(EngineConfig):
         None, TEXT, "a Jinja template, or a file holding one, to use instead of the model's"
     )
     api_key: str | None = setting(None, TEXT, "the bearer token that clients must send")
+    max_open_requests: int = setting(
+        1024, whole(1, 2048), "running and waiting requests, beyond which the reply is 429"
+    )
+    recovery_timeout: float = setting(300, POSITIVE, "seconds that a request whose replica died waits for another")

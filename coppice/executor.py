@@ -11,6 +11,7 @@ from coppice_kernels.layouts import PAGE_SIZE
 from .devices import choose_device
 from .errors import ConfigError
 from .messages import CacheSize, MemoryReport, StepPlan
+from .models.shards import Ranks
 from .pair import Pair
 from .workers.drafter import DrafterWorker
 from .workers.target import PendingResult, TargetWorker
@@ -59,10 +60,20 @@ class Workers:
         self._all = [target, drafter] if drafter else [target]
 
     @classmethod
-    def load(cls, pair: Pair, device: torch.device | None = None, *, with_drafter: bool = True) -> "Workers":
-        target = TargetWorker(pair, device or choose_device(pair.config))
-        fused = with_drafter and pair.drafter
-        return cls(target, DrafterWorker(pair, target.device, target.model.vocabulary) if fused else None)
+    def load(
+        cls, pair: Pair, device: torch.device | None = None, ranks: Ranks | None = None, *, with_drafter: bool = True
+    ) -> "Workers":
+        """With several ranks, the drafter is rank 0's."""
+        if ranks is None and pair.config.tensor_parallel_size > 1:
+            raise ConfigError(
+                "tensor_parallel_size above 1 runs on Ray actors; use `coppice serve` or `coppice generate`"
+            )
+        target = TargetWorker(pair, device or choose_device(pair.config), ranks)
+        if not (with_drafter and pair.drafter) or target.ranks.rank:
+            return cls(target, None)
+        return cls(
+            target, DrafterWorker(pair, target.device, target.model.vocabulary if target.ranks.size == 1 else None)
+        )
 
     def memory(self) -> list[MemoryReport]:
         return [worker.memory() for worker in self._all]
@@ -75,7 +86,11 @@ class Workers:
             worker.allocate(size)
 
     def submit(self, plan: StepPlan) -> PendingResult:
-        result, features = self.target.step(plan, self.drafter.step(plan) if self.drafter else None)
+        tree = self.drafter.step(plan) if self.drafter else None
+        if self.target.ranks.size > 1 and plan.nodes > 1:
+            tree = self.target.integers(len(plan.slots), 3, plan.nodes) if tree is None else tree.contiguous()
+            self.target.ranks.broadcast(tree)
+        result, features = self.target.step(plan, tree)
         if self.drafter and features:
             self.drafter.absorb(features)
         return result

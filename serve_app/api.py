@@ -4,6 +4,7 @@ import asyncio
 import secrets
 import time
 from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from typing import Any, Protocol
 
 from fastapi import APIRouter, Depends, FastAPI, Response
@@ -19,6 +20,7 @@ from coppice.text import Tokenizer
 
 from .errors import ApiError
 from .replies import ChatReply, Reply
+from .resume import resuming
 from .schemas import MOST_CHOICES, ChatRequest, CompletionRequest, Generation
 
 MOST_BODY_BYTES = 32 * 2**20
@@ -46,7 +48,7 @@ async def _body(http: HttpRequest) -> bytes:
 
 class _Routes:
     def __init__(self, config: ServerConfig, backend: Backend) -> None:
-        self._backend, self._key = backend, config.api_key
+        self._backend, self._config, self._key, self._open = backend, config, config.api_key, 0
         self._name, self._created = config.served_model_name or config.model, int(time.time())
         self._tokenizer, self._defaults = Tokenizer(config.model, config.chat_template), default_sampling(config)
 
@@ -89,6 +91,15 @@ class _Routes:
         )
         return await self._answer(Reply, body, prompts)
 
+    async def _generate(self, request: Request) -> AsyncGenerator[Delta, None]:
+        self._open += 1
+        try:
+            async with aclosing(resuming(self._backend.generate, request, self._config.recovery_timeout)) as deltas:
+                async for delta in deltas:
+                    yield delta
+        finally:
+            self._open -= 1
+
     async def _answer(self, kind: type[Reply], body: Generation, prompts: list[list[int]]) -> Response:
         if body.model and body.model != self._name:
             raise ApiError(
@@ -105,9 +116,15 @@ class _Routes:
             except RequestError as error:
                 field = "messages" if kind is ChatReply and error.field == "prompt" else error.field
                 raise RequestError(field, error.message, error.code) from None
+        if self._open and self._open + len(reply.requests) > self._config.max_open_requests:
+            raise ApiError(
+                429,
+                f"{self._open} requests are open and max_open_requests is {self._config.max_open_requests}; retry soon",
+                code="rate_limit_exceeded",
+            )
         if not body.stream:
-            return JSONResponse(await reply.whole(self._backend.generate))
-        events = reply.events(self._backend.generate, bool(body.stream_options and body.stream_options.include_usage))
+            return JSONResponse(await reply.whole(self._generate))
+        events = reply.events(self._generate, bool(body.stream_options and body.stream_options.include_usage))
         return StreamingResponse(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
 
 

@@ -10,7 +10,7 @@ from fastapi import FastAPI
 from ray import serve
 
 from actors.executor import RayExecutor
-from actors.placement import ROUTER_CPUS, Placement, place
+from actors.placement import ROUTER_CPUS, Placement, most_node_gpus, place
 from coppice import Delta, Engine, Request
 from coppice.config import ServerConfig
 from coppice.pair import resolve
@@ -80,7 +80,7 @@ class Api:
 
 def application(config: ServerConfig) -> Any:
     resolve(config)
-    placement = place(config, max(int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["Alive"]))
+    placement = place(config, most_node_gpus())
     common = {"max_ongoing_requests": _MOST_OPEN_REQUESTS, "logging_config": {"enable_access_log": False}}
     router = serve.deployment(
         Router,
@@ -88,7 +88,7 @@ def application(config: ServerConfig) -> Any:
         placement_group_bundles=placement.bundles,
         placement_group_strategy="STRICT_PACK",
         health_check_period_s=2,
-        health_check_timeout_s=60,
+        health_check_timeout_s=config.step_timeout + 10,
         **common,
     )
     api = serve.deployment(serve.ingress()(Api), ray_actor_options={"num_cpus": ROUTER_CPUS}, **common)

@@ -1,15 +1,17 @@
-"""`coppice serve`: the application on a Ray of its own."""
+"""The commands that need a Ray of their own."""
 
 import json
 import logging
 import shlex
 import socket
 import threading
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
-from coppice import ConfigError
+from coppice import ConfigError, Engine, EngineConfig
 from coppice.config import ServerConfig
 from coppice.devices import choose_device
 from coppice.pair import check_weights, resolve
@@ -61,6 +63,34 @@ def _announce(config: ServerConfig, host: str, port: int) -> None:
     )
 
 
+@contextmanager
+def _started_ray(**options: Any) -> Iterator[Any]:
+    interrupt_on_signals()
+    with private_ray():
+        import ray  # Ray reads its environment on import
+
+        ray.init(address="local", include_dashboard=False, logging_level=logging.ERROR, **options)
+        interrupt_on_signals()  # Ray has put in its own
+        try:
+            yield ray
+        finally:
+            ray.shutdown()
+
+
+@contextmanager
+def engine_on_ray(config: EngineConfig) -> Iterator[Engine]:
+    """An engine whose ranks are actors on a private Ray."""
+    pair = resolve(_with_absolute_paths(ServerConfig(**asdict(config))))
+    choose_device(config)
+    check_weights(pair)
+    with _started_ray(log_to_driver=False) as ray:  # stdout is for results
+        from actors.executor import RayExecutor
+        from actors.placement import most_node_gpus, place
+
+        placement = place(config, most_node_gpus())
+        yield Engine(config, _executor=RayExecutor(pair, placement, ray.util.placement_group(placement.bundles)))
+
+
 def serve_forever(config: ServerConfig, host: str, port: int) -> None:
     """Returns on SIGINT or SIGTERM. What can be checked is checked before Ray starts."""
     config = _with_absolute_paths(config)
@@ -68,16 +98,12 @@ def serve_forever(config: ServerConfig, host: str, port: int) -> None:
     choose_device(config)
     check_weights(resolve(config))
     Tokenizer(config.model, config.chat_template)
-    interrupt_on_signals()
-    with private_ray(), suppress(KeyboardInterrupt):
-        import ray  # Ray reads its environment on import
+    log.info("starting Ray and loading %s", config.served_model_name)
+    with suppress(KeyboardInterrupt), _started_ray():
         from ray import serve
 
         from .deployments import application
 
-        log.info("starting Ray and loading %s", config.served_model_name)
-        ray.init(address="local", include_dashboard=False, logging_level=logging.ERROR)
-        interrupt_on_signals()  # Ray has put in its own
         try:
             logging.getLogger("ray.serve").setLevel(logging.WARNING)
             serve.start(http_options={"host": host, "port": port}, logging_config={"log_level": "WARNING"})
@@ -89,4 +115,3 @@ def serve_forever(config: ServerConfig, host: str, port: int) -> None:
             threading.Event().wait()
         finally:
             serve.shutdown()  # lets open requests finish
-            ray.shutdown()

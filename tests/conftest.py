@@ -8,8 +8,11 @@ if not torch.cuda.is_available():
 
 from . import checkpoints
 
+SLOWEST = ("test_deployment", "test_install", "test_structure", "test_tensor_parallel")
+
 
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.stem not in SLOWEST)  # so that parallel workers end together
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))

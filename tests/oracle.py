@@ -24,7 +24,7 @@ class OracleWorkers(Workers):
         if self.drafter:
             self.drafter.take_pages(plan.grants)
             self.drafter.absorb(features)
-        self.heads |= {slot: length for slot, length, _ in features.heads.tolist()}
+        self.heads |= dict(enumerate(self.target.cursor[:, 0].tolist()))
         return result
 
     def _tree(self, slot, size):

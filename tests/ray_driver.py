@@ -1,6 +1,8 @@
 """Run by the deployment tests as a Ray driver: `python -m tests.ray_driver FUNCTION` prints its result as JSON."""
 
 import json
+import os
+import signal
 import sys
 from dataclasses import replace
 
@@ -8,6 +10,7 @@ import ray
 from ray import serve
 
 from actors.executor import RayExecutor
+from actors.faults import StalledError
 from actors.placement import place
 from coppice import Engine, SamplingParams, generate
 from coppice.pair import resolve
@@ -41,9 +44,11 @@ def traffic():
         )
         return refs
 
-    def spying_get(ref):
-        opened.add((made[ref], type(value := get(ref)).__name__))
-        return value
+    def spying_get(refs):
+        values = get(refs)
+        pairs = zip(refs, values, strict=True) if isinstance(refs, list) else [(refs, values)]
+        opened.update((made[ref], type(value).__name__) for ref, value in pairs)
+        return values
 
     ray.get, ray.actor.ActorMethod._remote = spying_get, spying_call
     done = list(generate(Engine(settings, _executor=executor), PROMPTS, SamplingParams(max_tokens=48)))
@@ -61,6 +66,28 @@ def mixed_paths():
         executor.lookahead, executor._transport._most_tokens = executor._transport.lookahead, 6
         done = generate(Engine(settings, _executor=executor), PROMPTS * 2, SamplingParams(max_tokens=48), 2)
         results[placement_name] = [(d.token_ids, d.tokens_per_round) for d in done]
+    return results
+
+
+def stalled_rank():
+    """A rank that stops answering, on each transport: the tokens from before, and the error."""
+    results = {}
+    for transport in ("refs", "compiled"):
+        settings = config(
+            tree_nodes=8, device="cpu", tensor_parallel_size=2, placement="fused", transport=transport, step_timeout=8
+        )
+        placement = place(settings, 0)
+        executor = RayExecutor(resolve(settings), placement, ray.util.placement_group(placement.bundles))
+        engine = Engine(settings, _executor=executor)
+        (done,) = generate(engine, PROMPTS[:1], SamplingParams(max_tokens=48))
+        pid = executor.whereabouts()["target rank 1"]["pid"]
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            list(generate(engine, PROMPTS[:1], SamplingParams(max_tokens=48)))
+        except StalledError as error:
+            results[transport] = done.token_ids, str(error)
+        finally:
+            os.kill(pid, signal.SIGKILL)
     return results
 
 

@@ -1,6 +1,7 @@
 """The HTTP routes, on a scripted engine that emits a text in runs of a chosen length."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from fastapi.testclient import TestClient
@@ -12,6 +13,7 @@ from coppice.text import Tokenizer
 from serve_app import api
 
 from .checkpoints import SMOL
+from .servers import wait_for
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 HELLO = {"messages": [{"role": "user", "content": "hi"}]}
@@ -21,6 +23,7 @@ TOKENIZER = Tokenizer(SMOL)
 class Script:
     def __init__(self):
         self.text, self.run, self.fail, self.requests, self.open = "ok", 1, False, [], 0
+        self.prompt, self.flaky = [], False
 
     async def limits(self):
         return RequestLimits(49152, 128, (2,))
@@ -32,11 +35,13 @@ class Script:
 
     async def generate(self, request):
         self.requests.append(request)
-        tokens = [*TOKENIZER.encode(self.text), 2][: request.sampling.max_tokens]
+        self.prompt = self.prompt if request.id[-2:] != "/0" else request.prompt_token_ids
+        done = len(request.prompt_token_ids) - len(self.prompt)
+        tokens = [*TOKENIZER.encode(self.text), 2][done:][: request.sampling.max_tokens]
         self.open += 1
         try:
             for first in range(0, len(tokens), self.run):
-                if self.fail and first:
+                if (self.fail and (first or done)) or (self.flaky and first):
                     raise RuntimeError("gone")
                 reason = ("stop" if tokens[-1] == 2 else "length") if first + self.run >= len(tokens) else None
                 yield Delta(request.id, tokens[first : first + self.run], reason, 16)
@@ -47,7 +52,11 @@ class Script:
 @pytest.fixture(scope="module")
 def served():
     script = Script()
-    with TestClient(api.create_app(ServerConfig(model=SMOL, served_model_name="smol"), script)) as client:
+    with TestClient(
+        api.create_app(
+            ServerConfig(model=SMOL, served_model_name="smol", recovery_timeout=0.7, max_open_requests=4), script
+        )
+    ) as client:
         yield script, client
 
 
@@ -193,3 +202,22 @@ def test_an_engine_failure_is_reported_everywhere(script, client):
     script.fail = True
     assert (client.get("/health").status_code, client.post(CHAT, json=HELLO).status_code) == (503, 503)
     assert events(client.post(CHAT, json=HELLO | {"stream": True}))[-1]["error"]["type"] == "server_error"
+
+
+def test_a_request_resumes_from_its_tokens_with_its_seed(script, client):
+    script.text, script.run, script.flaky = "a b c d e f g", 2, True
+    reply = client.post(COMPLETIONS, json={"prompt": "hi", "max_tokens": 5}).json()
+    assert (reply["choices"][0]["text"], reply["usage"]["completion_tokens"]) == ("a b c d e", 5)
+    assert [request.sampling.max_tokens for request in script.requests] == [5, 3, 1]
+    assert len({request.sampling.seed for request in script.requests} - {None}) == 1
+
+
+def test_too_many_open_requests_get_a_429(script, client):
+    script.fail = True  # so the first request stays open until its deadline
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(client.post, CHAT, json=HELLO | {"n": 4})
+        wait_for(lambda: len(script.requests) >= 4, "the first request")
+        assert client.post(CHAT, json=HELLO).status_code == 429
+        first.result()
+    script.fail = False
+    assert client.post(CHAT, json=HELLO | {"n": 4}).status_code == 200

@@ -66,7 +66,7 @@ def test_streamed_and_whole_answers_are_plain_decodings_in_fewer_rounds(ray, pla
 def test_actors_are_pinned_to_different_gpus_of_one_group(ray):
     actors = drive(ray, "whereabouts")
     assert sorted(actor["gpu_ids"] for actor in actors.values()) == [["0"], ["1"]]
-    assert actors["target"]["placement_group"] == actors["drafter"]["placement_group"] is not None
+    assert actors["target rank 0"]["placement_group"] == actors["drafter"]["placement_group"] is not None
 
 
 def test_trees_and_hidden_states_pass_by_ref_unopened(ray):
@@ -83,6 +83,13 @@ def test_the_compiled_graph_keeps_steps_in_order(ray):
         for case, (tokens, rounds) in zip(CASES * 2, results, strict=True):
             wanted = case["tokens_per_round"]["tree64"]
             assert (tokens, rounds[: len(wanted)]) == (case["token_ids"], wanted)
+
+
+def test_a_hung_rank_ends_in_an_error_that_names_it(ray):
+    results = drive(ray, "stalled_rank")
+    for tokens, message in (results["refs"], results["compiled"]):
+        assert tokens == CASES[0]["token_ids"]
+        assert "target rank 1" in message and "NCCL_P2P_DISABLE=1" in message
 
 
 def test_ray_wants_its_token(ray):
@@ -102,22 +109,23 @@ def test_bad_requests_and_leaving_clients_disturb_nobody(ray, plain):
             with pytest.raises(httpx.ReadTimeout):  # one that is not streamed, and is queued or running
                 httpx.post(url, json=ENDLESS, timeout=1)
         assert bystander.result() == [plain[0][0]] * 3
-    wait_for(lambda: ray.health()["free_pages"] == idle["free_pages"], "the slots to be freed", seconds=10)
+    wait_for(lambda: ray.health()["free_pages"] == idle["free_pages"], "the slots to be freed", seconds=30)
     assert (ray.health()["running"], ray.health()["waiting"]) == (0, 0)
 
 
-@pytest.mark.parametrize("victim", ["drafter", "target"])
-def test_a_killed_actor_ends_streams_with_an_error_and_its_replica_is_replaced(ray, plain, victim):
+@pytest.mark.parametrize("victim", ["drafter", "target rank 0"])
+def test_a_stream_outlives_a_killed_actor_with_no_token_lost_or_repeated(ray, victim):
     pids = {name: actor["pid"] for name, actor in drive(ray, "whereabouts").items()}
-    with httpx.stream("POST", f"{ray.url}/v1/completions", json=ENDLESS | {"stream": True}, timeout=60) as stream:
+    url, body = f"{ray.url}/v1/completions", ENDLESS | {"max_tokens": 60, "seed": 5}
+    wanted = httpx.post(url, json=body, timeout=120).json()["choices"][0]["text"]
+    with httpx.stream("POST", url, json=body | {"stream": True}, timeout=240) as stream:
         lines = stream.iter_lines()
-        next(lines)
+        first = next(lines)
         os.kill(pids[victim], signal.SIGKILL)
-        *_, error, end = filter(None, lines)
-    assert json.loads(error.removeprefix("data: "))["error"]["type"] == "server_error" and end == "data: [DONE]"
-    assert ray.health() is None
-    wait_for(ray.health, "a new replica")
-    assert chat(ray).choices[0].message.content == plain[0][0]
+        assert ray.health() is None
+        *chunks, end = first, *filter(None, lines)
+    assert "".join(json.loads(chunk.removeprefix("data: "))["choices"][0]["text"] for chunk in chunks) == wanted
+    assert end == "data: [DONE]" and ray.health()
     assert not any(map(is_alive, pids.values()))
 
 

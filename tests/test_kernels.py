@@ -299,7 +299,9 @@ def test_sample(scale, ties):
         logits = (logits * 4).round() / 4
     logits[:, 7::9] = -torch.inf
     seeds = torch.randint(2**63 - 1, (len(settings),), device=DEVICE)
-    check("sample", logits, settings, seeds, torch.randint(2**18, (len(settings),), device=DEVICE).int())
+    positions = torch.randint(2**18, (len(settings),), device=DEVICE).int()
+    ids = torch.randint(2**18, logits.shape, device=DEVICE).int() if ties else None
+    check("sample", logits, settings, seeds, positions, ids)
 
 
 @pytest.mark.parametrize(("nodes", "ranks", "scale"), [(2, 1, 4), (16, 1, 4), (23, 22, 1), (64, 63, 12), (128, 127, 4)])

@@ -74,6 +74,7 @@ def test_a_bare_drafter_file(hybrid, tmp_path):
         ({"drafter": None}, "drafter is not set.*speculation to off"),
         ({"model": "./absent"}, "no such folder"),
         ({"tree_nodes": 0}, "tree_nodes is 0; it must be a whole number from 1 to 256, or auto"),
+        ({"tensor_parallel_size": 3}, "tensor_parallel_size is 3.*these do: 1, 2, 4$"),
         ({"max_num_seqs": True}, "max_num_seqs is True"),
         ({"speculation": "yes"}, "one of off, chain, tree"),
         ({"max_model_len": 2000}, "max_model_len is 2000.* 1024"),
@@ -137,11 +138,15 @@ def test_the_benchmark_shapes_are_the_released_ones(tmp_path, preset, target, dr
 def test_placement():
     def gpus(count, **settings):
         placement = place(EngineConfig(**settings), count)
-        return [bundle.get("GPU", 0) for bundle in placement.bundles], placement.target, placement.drafter
+        return [bundle.get("GPU", 0) for bundle in placement.bundles], placement.ranks, placement.drafter
 
-    assert gpus(0) == gpus(2, device="cpu") == ([0], (0, 0), (0, 0))
-    assert gpus(1) == ([0, 1], (1, 0.75), (1, 0.25))
-    assert gpus(4) == ([0, 1, 1], (1, 1), (2, 1))
-    assert gpus(2, placement="fused") == gpus(2, speculation="off") == ([0, 1], (1, 1), None)
+    assert gpus(0) == gpus(2, device="cpu") == ([0], [(0, 0)], (0, 0))
+    assert gpus(1) == gpus(2, drafter_gpu="shared") == ([0, 1], [(1, 0.75)], (1, 0.25))
+    assert gpus(4) == ([0, 1, 1], [(1, 1)], (2, 1))
+    assert gpus(2, placement="fused") == gpus(2, speculation="off") == ([0, 1], [(1, 1)], None)
+    assert gpus(2, tensor_parallel_size=2) == ([0, 1, 1], [(1, 0.75), (2, 1)], (1, 0.25))
+    assert gpus(3, tensor_parallel_size=2) == ([0, 1, 1, 1], [(1, 1), (2, 1)], (3, 1))
+    with pytest.raises(ConfigError, match="tensor_parallel_size is 4 and no Ray node has more than 2"):
+        gpus(2, tensor_parallel_size=4)
     with pytest.raises(ConfigError, match="no Ray node has a GPU"):
         gpus(0, device="cuda")

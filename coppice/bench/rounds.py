@@ -51,6 +51,8 @@ class _Recorder(LocalExecutor):
 
 def _fitted(config: EngineConfig, bench: RoundsConfig) -> EngineConfig:
     """With room for every stream to run to the end, so that none finishes or is preempted while it is timed."""
+    if config.tensor_parallel_size > 1:
+        raise ConfigError("tensor_parallel_size is above 1, and this benchmark runs in one process; leave it out")
     pair = resolve(config)
     width = pair.drafter.block_size if pair.drafter else 1
     if bench.accept and bench.accept > min(width, width if config.tree_nodes == "auto" else int(config.tree_nodes)):

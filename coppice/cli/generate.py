@@ -1,8 +1,10 @@
-"""Answer prompts with the engine alone, without Ray."""
+"""Answer prompts with the engine alone. Only tensor parallelism needs Ray."""
 
 import argparse
 import json
 import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
 from functools import cache
 from pathlib import Path
@@ -56,7 +58,25 @@ def run(flags: argparse.Namespace) -> None:
         else [Prompt("the argument", tokenizer().encode_question(flags.prompt))]
     )
     decode = tokenizer().decode if has_tokenizer(config.model) else lambda _: ""
-    engine = Engine(config)
+    with _engine(config) as engine:
+        _answer(engine, prompts, sampling, decode, flags)
+
+
+def _engine(config: EngineConfig) -> AbstractContextManager[Engine]:
+    if config.tensor_parallel_size == 1:
+        return nullcontext(Engine(config))
+    from serve_app.launch import engine_on_ray
+
+    return engine_on_ray(config)
+
+
+def _answer(
+    engine: Engine,
+    prompts: list[Prompt],
+    sampling: SamplingParams,
+    decode: Callable[[list[int]], str],
+    flags: argparse.Namespace,
+) -> None:
     for prompt in prompts:
         try:
             engine.limits.check(Request("", prompt.token_ids, sampling))

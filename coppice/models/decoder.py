@@ -71,8 +71,8 @@ class Vocabulary(nn.Module):
         return self._ranks.sum(F.embedding(held, self.embedding) * (held == local)[:, None])
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """In float32: bfloat16 spaces logits near 20 by 0.125, which would turn close calls into ties."""
-        return self._ranks.gather(self.head.in_float32(hidden))
+        """This rank's share, in float32: bfloat16 spaces logits near 20 by 0.125, turning close calls into ties."""
+        return self.head.in_float32(hidden)
 
 
 class Target(nn.Module):

@@ -1,6 +1,8 @@
 """How a model is dealt to tensor-parallel ranks."""
 
+import os
 from dataclasses import dataclass, replace
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -16,7 +18,18 @@ class Ranks:
 
     rank: int = 0
     size: int = 1
-    group: "dist.ProcessGroup | None" = None
+
+    @classmethod
+    def join(cls, rank: int, size: int, device: torch.device, meeting_file: str, seconds: float) -> "Ranks":
+        """Ranks are on one node, so they meet through a file and talk over loopback."""
+        if size > 1:
+            for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+                os.environ.setdefault(name, "lo")
+            backend, timeout = "nccl" if device.type == "cuda" else "gloo", timedelta(seconds=seconds)
+            dist.init_process_group(backend, f"file://{meeting_file}", timeout, size, rank)
+        ranks = cls(rank, size)
+        ranks.sum(torch.zeros(1, device=device)).item()  # a broken link shows now, not after the weights load
+        return ranks
 
     def share(self, count: int, width: int = 1) -> slice:
         """This rank's part of `count` items, each `width` wide. Items fewer than the ranks are replicated."""
@@ -25,7 +38,13 @@ class Ranks:
 
     def sum(self, x: Tensor) -> Tensor:
         if self.size > 1:
-            dist.all_reduce(x, group=self.group)
+            dist.all_reduce(x)
+        return x
+
+    def broadcast(self, x: Tensor) -> Tensor:
+        """Rank 0's x."""
+        if self.size > 1:
+            dist.broadcast(x, 0)
         return x
 
     def gather(self, x: Tensor) -> Tensor:
@@ -33,7 +52,7 @@ class Ranks:
         if self.size == 1:
             return x
         parts = [torch.empty_like(x) for _ in range(self.size)]
-        dist.all_gather(parts, x, group=self.group)
+        dist.all_gather(parts, x)
         return torch.cat(parts, dim=-1)
 
 

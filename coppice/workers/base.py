@@ -37,6 +37,8 @@ class Worker:
     The last slot is the null slot. It pads batches, has no tokens left, and so never commits anything.
     """
 
+    PREFILLS_THROUGH_LAYERS = True
+
     def __init__(self, pair: Pair, spec: StackSpec, device: torch.device, ranks: int = 1) -> None:
         self.pair, self.device, self.dtype = pair, device, choose_dtype(pair.config, device)
         self.ops, self.shapes = ops_for(device), round_shapes(pair, device.type != "cpu")
@@ -74,11 +76,13 @@ class Worker:
         config, spec = self.pair.config, self._spec
         name, spare = spare_memory(self.device, config.gpu_memory_utilization)
         # A generous count of the activations alive at once. Graphs and eager steps each keep their own.
-        row_bytes = (6 * spec.mlp_size + (12 + 6 * len(self.pair.taps)) * spec.hidden_size) * self.dtype.itemsize
-        rows = config.max_num_batched_tokens + 2 * self.round_rows + sum(self.shapes.prefills)
-        working = rows * row_bytes + 2 * self.round_rows * 4 * spec.vocab_size
+        features = 6 * len(self.pair.taps) * spec.hidden_size * self.dtype.itemsize
+        layers = (6 * spec.mlp_size + 12 * spec.hidden_size) * self.dtype.itemsize
+        prefill_rows = config.max_num_batched_tokens + sum(self.shapes.prefills)
+        working = prefill_rows * (features + layers if self.PREFILLS_THROUGH_LAYERS else features // 2)
+        working += 2 * self.round_rows * (features + layers + 4 * self.pair.target.stack.vocab_size)
         working += Cache.size(spec, self.dtype, slots=self.null_slot + 1, rows=self.round_rows) + _GRAPH_BYTES
-        on_gpu = self.device.type == "cuda"
+        on_gpu = self.device.type != "cpu"
         return MemoryReport(name, on_gpu, spare, working if on_gpu else 0, Cache.size(spec, self.dtype, pages=1))
 
     def allocate(self, size: CacheSize) -> None:

@@ -15,6 +15,8 @@ from .graphs import Graphs
 
 
 class DrafterWorker(Worker):
+    PREFILLS_THROUGH_LAYERS = False  # its context is only projected
+
     def __init__(self, pair: Pair, device: torch.device, vocabulary: Vocabulary | None = None) -> None:
         """Without the target's `vocabulary` to share, it loads its own copy."""
         assert pair.drafter

@@ -106,7 +106,7 @@ def _noise(seed: tl.tensor, position: tl.tensor, token: tl.tensor) -> tl.tensor:
     return -tl.log(tl.where(u < 0.03, u * (1 + u * (0.5 + u * (1 / 3 + u * 0.25))), -tl.log(1 - u)))
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["ids_ptr"])
 def _heats(
     logits_ptr: tl.tensor,
     settings_ptr: tl.tensor,
@@ -115,6 +115,8 @@ def _heats(
     positions_ptr: tl.tensor,
     scores_ptr: tl.tensor,
     winners_ptr: tl.tensor,
+    ids_ptr: tl.tensor,
+    IDS_STRIDE: tl.constexpr,
     V: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -125,7 +127,10 @@ def _heats(
     if temperature > 0:
         x = tl.where(x >= tl.load(cutoffs_ptr + row), x, -float("inf"))
         if tl.max(x) > -float("inf"):
-            x = x / temperature + _noise(tl.load(seeds_ptr + row), tl.load(positions_ptr + row), token)
+            ids = token
+            if ids_ptr is not None:
+                ids = tl.load(ids_ptr + row * IDS_STRIDE + token, token < V, 0)
+            x = x / temperature + _noise(tl.load(seeds_ptr + row), tl.load(positions_ptr + row), ids)
     score, winner = tl.max(x, 0, return_indices=True)
     tl.store(scores_ptr + row * tl.num_programs(1) + tl.program_id(1), score)
     tl.store(winners_ptr + row * tl.num_programs(1) + tl.program_id(1), tl.minimum(first + winner, V - 1))
@@ -140,7 +145,7 @@ def _final(
     tl.store(drawn_ptr + row, tl.load(winners_ptr + row * HEATS + tl.minimum(best, HEATS - 1)))
 
 
-def sample(logits: Tensor, settings: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
+def sample(logits: Tensor, settings: Tensor, seeds: Tensor, positions: Tensor, ids: Tensor | None = None) -> Tensor:
     rows, vocabulary = logits.shape
     heats, count = triton.cdiv(vocabulary, _BLOCK), min(_LEADERS, vocabulary)
     leaders, _, normalisers = top_k(logits, count, settings[:, 0])
@@ -149,6 +154,9 @@ def sample(logits: Tensor, settings: Tensor, seeds: Tensor, positions: Tensor) -
     _cutoffs[(rows,)](
         logits, settings, leaders, normalisers, cutoffs, vocabulary, count, _LEADERS, 2 * _BLOCK, num_warps=16
     )
-    _heats[(rows, heats)](logits, settings, cutoffs, seeds, positions, scores, winners, vocabulary, _BLOCK, num_warps=8)
+    ids_stride = 0 if ids is None else ids.stride(0)
+    _heats[(rows, heats)](
+        logits, settings, cutoffs, seeds, positions, scores, winners, ids, ids_stride, vocabulary, _BLOCK, num_warps=8
+    )
     _final[(rows,)](scores, winners, drawn, heats, triton.next_power_of_2(heats), num_warps=1)
     return drawn

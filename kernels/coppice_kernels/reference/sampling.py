@@ -32,16 +32,18 @@ def _cutoff(logits: Tensor, temperature: float, k: int, p: float) -> Tensor | fl
     return ranked[-1] if p >= 1 else ranked[mass.cumsum(0) - mass < p][-1]
 
 
-def sample(logits: Tensor, settings: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
+def sample(logits: Tensor, settings: Tensor, seeds: Tensor, positions: Tensor, ids: Tensor | None = None) -> Tensor:
     """Draw a token from each row of float32 logits [R, V]: a function of the row, its seed and its position alone.
 
     `settings` [R, 3] holds temperature (0 is greedy), top-k (0 is off) and top-p, which apply in that order.
-    Tokens that tie with the last one kept are kept too.
+    Tokens that tie with the last one kept are kept too. The result is a column; its noise is that of the token id
+    in `ids` [R, V], which by default is the column itself.
     """
     drawn = logits.argmax(1)
     for row, (temperature, k, p) in enumerate(settings.tolist()):
         if temperature > 0:
-            tokens = (logits[row] >= _cutoff(logits[row], temperature, int(k), p)).nonzero()[:, 0]
-            scores = logits[row, tokens] / temperature + _noise(seeds[row], positions[row], tokens)
-            drawn[row] = tokens[scores.argmax()]
+            columns = (logits[row] >= _cutoff(logits[row], temperature, int(k), p)).nonzero()[:, 0]
+            tokens = columns if ids is None else ids[row, columns].long()
+            scores = logits[row, columns] / temperature + _noise(seeds[row], positions[row], tokens)
+            drawn[row] = columns[scores.argmax()]
     return drawn.int()

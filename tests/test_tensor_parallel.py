@@ -1,0 +1,88 @@
+"""Ranks over gloo give one rank's tokens and rounds."""
+
+import json
+import multiprocessing
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from coppice import Engine, SamplingParams, generate
+from coppice.executor import LocalExecutor, Workers
+from coppice.models.shards import Ranks
+from coppice.pair import resolve
+from coppice.workers import sampler
+
+from .checkpoints import PARITY, VOCABULARY, random_prompt
+from .oracle import OracleWorkers
+from .test_commands import PAIR, write_prompts
+from .test_parity import CASES
+
+PROMPTS = [random_prompt(length) for length in (1, 70, 9, 33, 5, 12)]
+NARROW = [{}, {"temperature": 1.5}, {"temperature": 0.9, "top_k": 3, "top_p": 0.9}]
+WIDE = [{"temperature": 1.5, "top_p": 0.9}, {"temperature": 2, "top_k": 50}, {}]
+SAMPLINGS = [SamplingParams(max_tokens=24, seed=i, **options) for i, options in enumerate(NARROW + WIDE)]
+
+
+def run(config, ranks):
+    """Tokens and rounds with the random drafter and an always-right one, and what the first three requests gathered."""
+    pair, cpu = resolve(config), torch.device("cpu")
+    engine = Engine(config, _executor=LocalExecutor(Workers.load(pair, cpu, ranks)))
+    widths, gather = set(), dist.all_gather
+    dist.all_gather = lambda parts, x: widths.add(x.shape[-1]) or gather(parts, x)
+    done = list(generate(engine, PROMPTS[:3], SAMPLINGS[:3], 3))
+    dist.all_gather = gather
+    done += generate(engine, PROMPTS[3:], SAMPLINGS[3:], 2)
+    workers = OracleWorkers.load(pair, cpu, ranks, with_drafter=False)
+    workers.know([prompt + d.token_ids for prompt, d in zip(PROMPTS, done, strict=True)])
+    done += generate(Engine(config, _executor=LocalExecutor(workers)), PROMPTS, SAMPLINGS, 4)
+    return [(d.token_ids, d.tokens_per_round) for d in done], widths
+
+
+def rank_main(config, rank, meeting_file):
+    torch.set_num_threads(1)
+    torch.manual_seed(rank)
+    sampler._LEADERS = 4  # fewer than a rank's share of the tiny vocabulary
+    return run(config, Ranks.join(rank, config.tensor_parallel_size, torch.device("cpu"), meeting_file, 60))
+
+
+@pytest.mark.parametrize(("family", "size"), [("hybrid", 2), ("hybrid", 4), ("llama", 2)])
+def test_ranks_agree_with_one(tiny, tmp_path, family, size):
+    config = tiny(family).config(device="cpu")
+    wanted, _ = run(config, Ranks())
+    assert wanted[-1][1] == [16, 7]
+    with multiprocessing.get_context("spawn").Pool(size) as pool:
+        jobs = [(replace(config, tensor_parallel_size=size), rank, str(tmp_path / "meet")) for rank in range(size)]
+        for got, widths in pool.starmap(rank_main, jobs, chunksize=1):
+            assert got == wanted
+            assert max(widths) == 5 < VOCABULARY // size
+
+
+def test_generate_runs_its_ranks_as_actors(tmp_path):
+    prompts = write_prompts(tmp_path / "p", [case["prompt_token_ids"] for case in CASES])
+    flags = [
+        "--tensor-parallel-size",
+        "2",
+        "--device",
+        "cpu",
+        "--tree-nodes",
+        "64",
+        "--max-tokens",
+        "48",
+        "--concurrency",
+        "2",
+        "--json",
+    ]
+    done = subprocess.run(
+        [sys.executable, "-m", "coppice", "generate", *PAIR, "--prompts", prompts, *flags],
+        capture_output=True,
+        text=True,
+        cwd=PARITY,
+    )
+    assert done.returncode == 0, done.stderr
+    for case, line in zip(CASES, map(json.loads, done.stdout.splitlines()), strict=True):
+        rounds = case["tokens_per_round"]["tree64"]
+        assert (line["token_ids"], line["tokens_per_round"][: len(rounds)]) == (case["token_ids"], rounds)
