@@ -86,18 +86,17 @@ class Settings:
         return cls(**values)
 
     @classmethod
-    def add_flags(cls, parser: argparse.ArgumentParser, without: tuple[str, ...] = ()) -> None:
+    def add_flags(cls, parser: argparse.ArgumentParser) -> None:
         for item in fields(cls):
-            if item.name not in without:
-                kind = item.metadata["kind"]
-                default = "" if item.default in (None, MISSING) else f"; default {item.default}"
-                parser.add_argument(
-                    f"--{item.name.replace('_', '-')}",
-                    type=_lenient(kind),
-                    default=argparse.SUPPRESS,
-                    required=item.default is MISSING,
-                    help=f"{item.metadata['meaning']} ({kind.description}{default})",
-                )
+            kind = item.metadata["kind"]
+            default = "" if item.default in (None, MISSING) else f"; default {item.default}"
+            parser.add_argument(
+                f"--{item.name.replace('_', '-')}",
+                type=_lenient(kind),
+                default=argparse.SUPPRESS,
+                required=item.default is MISSING,
+                help=f"{item.metadata['meaning']} ({kind.description}{default})",
+            )
 
     @classmethod
     def from_flags(cls, flags: argparse.Namespace) -> Self:

@@ -18,6 +18,7 @@ from triton.backends.compiler import GPUTarget
 
 from coppice import EngineConfig, SamplingParams
 from coppice.messages import Admission, CacheSize, Span, StepPlan
+from coppice.models.shards import Ranks
 from coppice.pair import resolve
 from coppice.warm_up import prefill_plans
 from coppice.workers.drafter import DrafterWorker
@@ -30,6 +31,16 @@ CARDS = {
     "sm_90": hardware.Hardware(multiprocessors=132, shared_bytes=232_448),  # H100
     "sm_120": hardware.Hardware(multiprocessors=188, shared_bytes=101_376),  # RTX PRO 6000
 }
+
+
+class LoneRank(Ranks):
+    """One rank's shapes, with no peers."""
+
+    def sum(self, x: torch.Tensor) -> torch.Tensor:
+        return x
+
+    def gather(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.cat([x] * self.size, dim=-1)
 
 
 def compile_instead_of_launching(card: str) -> dict[str, Any]:
@@ -63,7 +74,10 @@ def main() -> int:
         pair, target=replace(pair.target, stack=stack), drafter=replace(pair.drafter, taps=(0,) * len(pair.taps))
     )
     size = CacheSize(pages=2048, max_model_len=pair.target.max_positions)
-    target, drafter = TargetWorker(pair, torch.device("meta")), DrafterWorker(pair, torch.device("meta"))
+    target, drafter = (
+        TargetWorker(pair, torch.device("meta"), LoneRank(0, pair.config.tensor_parallel_size)),
+        DrafterWorker(pair, torch.device("meta")),
+    )
     for worker in (target, drafter):
         worker.ops = fused
         worker.allocate(size)

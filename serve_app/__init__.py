@@ -1,1 +1,1 @@
-"""The OpenAI API and its Ray Serve deployments. Only `deployments` and `launch` import Ray."""
+"""The OpenAI API and its Ray Serve deployments. The routes know nothing of Ray."""

@@ -91,7 +91,9 @@ def application(config: ServerConfig) -> Any:
         health_check_timeout_s=config.step_timeout + 10,
         **common,
     )
-    api = serve.deployment(serve.ingress()(Api), ray_actor_options={"num_cpus": ROUTER_CPUS}, **common)
+    # The ingress holds open streams' tokens, so it goes on the one node whose loss ends the cluster anyway.
+    on_head = {"num_cpus": ROUTER_CPUS, "resources": {"node:__internal_head__": 0.001}}
+    api = serve.deployment(serve.ingress()(Api), ray_actor_options=on_head, **common)
     return api.bind(config, router.bind(config, placement))
 
 

@@ -18,13 +18,10 @@ class EngineLoop:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.failure: Exception | None = None
-        self._inbox: SimpleQueue[Request | str | None] = SimpleQueue()  # to add, an id to abort, or the end
+        self._inbox: SimpleQueue[Request | str] = SimpleQueue()  # a request to add, or an id to abort
         self._streams: dict[str, asyncio.Queue[Delta | None]] = {}
         self._events = asyncio.get_running_loop()
         threading.Thread(target=self._run, name="engine", daemon=True).start()
-
-    def close(self) -> None:
-        self._inbox.put(None)
 
     def check(self) -> None:
         if self.failure:
@@ -59,8 +56,6 @@ class EngineLoop:
                             self.engine.add(request)
                         case str(request_id):
                             self.engine.abort(request_id)
-                        case None:
-                            return
                 if deltas := self.engine.step():
                     self._events.call_soon_threadsafe(self._deliver, deltas)
         except Exception as error:

@@ -19,14 +19,16 @@ from pathlib import Path
 import psutil
 
 _OWNER = "COPPICE_RAY_FOLDER"
+RAY_START = (sys.executable, "-m", "ray.scripts.scripts", "start")
 
 
-def _environment(folder: Path) -> dict[str, str]:
-    home, token = folder / "home", folder / "token"
+def _environment(folder: Path, cluster_token: Path | None) -> dict[str, str]:
+    home, token = folder / "home", cluster_token or folder / "token"
     home.mkdir()
     # Ray's dashboard asks the clouds' metadata addresses where it is running, unless this file exists.
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
-    token.write_text(secrets.token_hex(32))
+    if not cluster_token:
+        token.write_text(secrets.token_hex(32))
     caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     kept_in_view = {
         "HF_HOME": caches / "huggingface",  # the token and the models
@@ -43,7 +45,8 @@ def _environment(folder: Path) -> dict[str, str]:
         "RAY_AUTH_TOKEN_PATH": str(token),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "disabled://",
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this keeps the node on 127.0.0.1
+        # On Linux too, 0 keeps the node on 127.0.0.1.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1" if cluster_token else "0",
     }
 
 
@@ -75,13 +78,16 @@ def interrupt_on_signals() -> None:
 
 
 @contextmanager
-def private_ray() -> Iterator[None]:
-    """Set this process's environment for such a Ray, before Ray is imported. On exit its processes and files go."""
+def private_ray(cluster_token: Path | None = None) -> Iterator[None]:
+    """Set this process's environment for such a Ray, before Ray is imported. On exit its processes and files go.
+
+    With a cluster's token file the node can be reached by the others, and is not kept on loopback.
+    """
     # Not under TMPDIR, which can be too long for Ray's socket paths.
     with tempfile.TemporaryDirectory(prefix="coppice-", dir="/tmp", ignore_cleanup_errors=True) as name:
         for inherited in ("RAY_ADDRESS", "RAY_AUTH_TOKEN"):
             os.environ.pop(inherited, None)
-        os.environ.update(_environment(Path(name)))
+        os.environ.update(_environment(Path(name), cluster_token))
         try:
             yield
         finally:
@@ -91,7 +97,7 @@ def private_ray() -> Iterator[None]:
 def _run_head(variables: Path, flags: list[str]) -> int:
     interrupt_on_signals()
     with private_ray(), suppress(KeyboardInterrupt):
-        command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--head", "--dashboard-host=127.0.0.1", *flags]
+        command = [*RAY_START, "--head", "--dashboard-host=127.0.0.1", *flags]
         if failed := subprocess.run(command, stdout=subprocess.DEVNULL, check=False).returncode:
             return failed
         names = [

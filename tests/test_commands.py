@@ -8,8 +8,9 @@ from safetensors.torch import load_file
 
 from coppice import SamplingParams, generate
 from coppice.cli import main
+from coppice.config import DEFAULT_MODEL
 
-from .checkpoints import PARITY, random_prompt
+from .checkpoints import PARITY, ROOT, SMOL, random_prompt
 from .test_parity import CASES
 
 PAIR = ["--model", str(PARITY / "target"), "--drafter", str(PARITY / "drafter"), "--dtype", "float32"]
@@ -131,3 +132,20 @@ def test_a_trained_drafter_is_accepted_and_nothing_is_overwritten(hybrid, tmp_pa
     assert (output / "training" / "answers.safetensors").stat().st_mtime_ns == answers
     released = {name for name in load_file(hybrid.drafter / "model.safetensors") if not name.startswith("layers.1.")}
     assert set(load_file(output / "model.safetensors")) == released
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("", "", "can be deployed"),
+        ("tree_nodes: auto", "tree_nodes: many", "tree_nodes is 'many'"),
+        ("port: 8000", "port: [", "cannot be read as YAML"),
+        ("port: 8000", "port: web", "http_options.port"),
+        ("speculation: tree", "tensor_parallel_size: 2", "these do: 1, 3"),
+    ],
+)
+def test_doctor_checks_a_config_file(tmp_path, capsys, old, new, message):
+    text = (ROOT / "cluster.yaml").read_text().replace(old, new).replace(DEFAULT_MODEL, SMOL)
+    (tmp_path / "cluster.yaml").write_text(text)
+    assert main(["doctor", str(tmp_path / "cluster.yaml")]) == (2 if old else 0)
+    assert message in "".join(capsys.readouterr())

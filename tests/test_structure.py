@@ -39,10 +39,16 @@ def test_the_engine_runs_without_ray_or_pydantic():
     assert done.stdout == "h b b\n", done.stderr
 
 
-@pytest.mark.parametrize("card", ["sm_86", "sm_90", "sm_120"])
-def test_kernels_compile_and_fit_at_the_27b_sizes_and_none_is_left_for_a_request(card):
+@pytest.mark.parametrize(("card", "ranks"), [("sm_86", 2), ("sm_90", 1), ("sm_120", 1)])
+def test_kernels_compile_and_fit_at_the_27b_sizes_and_none_is_left_for_a_request(card, ranks):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    pair = ["--model", PRESETS / "qwen3.6-27b", "--drafter", PRESETS / "qwen3.6-27b-dflash"]
+    pair = [
+        "--model",
+        PRESETS / "qwen3.6-27b",
+        "--drafter",
+        PRESETS / "qwen3.6-27b-dflash",
+        f"--tensor-parallel-size={ranks}",
+    ]
     done = subprocess.run(
         [sys.executable, ROOT / "scripts/compile_kernels.py", card, *pair],
         env=environment,

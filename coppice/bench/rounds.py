@@ -50,7 +50,10 @@ class _Recorder(LocalExecutor):
 
 
 def _fitted(config: EngineConfig, bench: RoundsConfig) -> EngineConfig:
-    """With room for every stream to run to the end, so that none finishes or is preempted while it is timed."""
+    """With room for every stream to run to the end, so that none finishes or is preempted while it is timed.
+
+    This replaces the config's own limits on length, sequences and pages.
+    """
     if config.tensor_parallel_size > 1:
         raise ConfigError("tensor_parallel_size is above 1, and this benchmark runs in one process; leave it out")
     pair = resolve(config)

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from ..errors import ConfigError, RequestError
-from . import bench, generate, serve, train
+from . import bench, doctor, generate, serve, train
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -14,7 +14,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         prog="coppice", description="Serve a model with DFlash drafts and tree verification."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (serve, generate, train, bench):
+    for module in (serve, generate, train, bench, doctor):
         summary = module.__doc__
         module.configure(commands.add_parser(module.__name__.rpartition(".")[2], help=summary, description=summary))
     flags = parser.parse_args(arguments)

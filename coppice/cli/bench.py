@@ -15,7 +15,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     rounds.add_argument("--json", action="store_true", help="print one JSON object")
     rounds.add_argument("--profile", action="store_true", help="add each GPU kernel's time in a round")
     RoundsConfig.add_flags(rounds)
-    EngineConfig.add_flags(rounds, without=("max_model_len", "max_num_seqs"))
+    EngineConfig.add_flags(rounds)
     rounds.set_defaults(run=run_rounds)
 
 

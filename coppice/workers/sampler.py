@@ -19,8 +19,8 @@ _LEADERS = 64
 class Sampler:
     """Every rank draws from the same gathered numbers with the same noise, so ranks cannot disagree."""
 
-    def __init__(self, ops: Ops, ranks: Ranks, vocab_size: int, slots: int, device: torch.device) -> None:
-        self._ops, self._ranks, self._vocab_size, self._device = ops, ranks, vocab_size, device
+    def __init__(self, ranks: Ranks, vocab_size: int, slots: int, device: torch.device) -> None:
+        self._ranks, self._vocab_size, self._device = ranks, vocab_size, device
         self._settings = torch.zeros(slots, 3, device=device)
         self._seeds = torch.zeros(slots, dtype=torch.int64, device=device)
         self._ids = torch.arange(vocab_size, dtype=torch.int32, device=device)[ranks.share(vocab_size)].clone()
@@ -44,17 +44,17 @@ class Sampler:
         """Whether some slot's cutoff can lie below every rank's leading tokens, so that all logits are needed."""
         return bool(self._gathering_slots) and not self._gathering_slots.isdisjoint(slots)
 
-    def draw(self, logits: Tensor, slots: Tensor, positions: Tensor, gather: bool) -> Tensor:
+    def draw(self, ops: Ops, logits: Tensor, slots: Tensor, positions: Tensor, gather: bool) -> Tensor:
         """`logits` are this rank's share."""
         settings, seeds = self._settings.index_select(0, slots), self._seeds.index_select(0, slots)
         if gather or self._ranks.size == 1:
-            return self._ops.sample(self._ranks.gather(logits), settings, seeds, positions)
+            return ops.sample(self._ranks.gather(logits), settings, seeds, positions)
         # A rank enters its leading tokens, which settle top-k, and its winner of the race with no cutoff.
-        values, leaders, _ = self._ops.top_k(logits, min(_LEADERS, logits.shape[1]))
+        values, leaders, _ = ops.top_k(logits, min(_LEADERS, logits.shape[1]))
         unfiltered = settings * self._unfiltered[0] + self._unfiltered[1]
-        winner = self._ops.sample(logits, unfiltered, seeds, positions, self._ids.expand_as(logits))[:, None]
+        winner = ops.sample(logits, unfiltered, seeds, positions, self._ids.expand_as(logits))[:, None]
         extra = logits.gather(1, winner.long()).masked_fill((leaders == winner).any(1, keepdim=True), -torch.inf)
         ids = torch.cat([leaders, winner], dim=1) + self._ids[0]
         entries = self._ranks.gather(torch.stack([torch.cat([values, extra], dim=1).view(torch.int32), ids]))
-        column = self._ops.sample(entries[0].view(torch.float32), settings, seeds, positions, entries[1])
+        column = ops.sample(entries[0].view(torch.float32), settings, seeds, positions, entries[1])
         return entries[1].gather(1, column.long()[:, None])[:, 0]

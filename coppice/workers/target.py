@@ -28,7 +28,7 @@ class TargetWorker(Worker):
         super().__init__(pair, pair.target.stack, device, ranks.size)
         self.model = Target(pair.target_weights(device, self.dtype), pair.target, ranks)
         self.ranks, self._taps = ranks, () if ranks.rank else pair.taps
-        self._sampler = Sampler(self.ops, ranks, pair.target.stack.vocab_size, self.null_slot + 1, device)
+        self._sampler = Sampler(ranks, pair.target.stack.vocab_size, self.null_slot + 1, device)
         self._stops = self.integers(self.null_slot + 1, MOST_STOP_TOKENS, fill=-1)
         self._roots = self.integers(self.null_slot, 3, 1)
         self._gather = False  # whether this step gathers all logits; each way has its own graphs
@@ -82,7 +82,7 @@ class TargetWorker(Worker):
         return self._draw(hidden, rows.slots, rows.positions)
 
     def _draw(self, hidden: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
-        return self._sampler.draw(self.model.vocabulary.logits(hidden), slots, positions, self._gather)
+        return self._sampler.draw(self.ops, self.model.vocabulary.logits(hidden), slots, positions, self._gather)
 
     def _admit(self, admissions: tuple[Admission, ...]) -> None:
         if not admissions:
