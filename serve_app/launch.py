@@ -114,4 +114,5 @@ def serve_forever(config: ServerConfig, host: str, port: int) -> None:
             _announce(config, host, port)
             threading.Event().wait()
         finally:
-            serve.shutdown()  # lets open requests finish
+            serve.delete("coppice")  # lets open requests finish, whereas a shutdown cuts them off
+            serve.shutdown()

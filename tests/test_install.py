@@ -39,7 +39,7 @@ def files(packages):
 
 @pytest.mark.install
 @pytest.mark.parametrize(("source", "stop"), [("wheel", signal.SIGTERM), ("git", signal.SIGINT)])
-def test_serves_from_an_installed_copy_and_leaves_nothing_behind(tmp_path, source, stop):
+def test_serves_from_an_installed_copy_then_drains_and_leaves_nothing_behind(tmp_path, source, stop):
     if source == "wheel":
         subprocess.run([sys.executable, "-m", "build", "-q", "--wheel", "--outdir", tmp_path, ROOT], check=True)
     packages = install(next(tmp_path.glob("*.whl")) if source == "wheel" else f"git+file://{ROOT}", tmp_path / "env")
@@ -51,7 +51,7 @@ def test_serves_from_an_installed_copy_and_leaves_nothing_behind(tmp_path, sourc
         "HOME": str(home),
         "HF_HOME": hub,
     }
-    port = free_port()
+    port, key = free_port(), {"Authorization": "Bearer secret"}
     command = [tmp_path / "env/bin/coppice", "serve", "--model", SMOL, "--port", str(port), "--api-key", "secret"]
     with running(command, tmp_path / "log", "is serving", stop, cwd=tmp_path, env=environment) as process:
         url = f"http://127.0.0.1:{port}/v1/chat/completions"
@@ -61,7 +61,7 @@ def test_serves_from_an_installed_copy_and_leaves_nothing_behind(tmp_path, sourc
             "max_tokens": 12,
         }
         assert httpx.post(url, json=body).status_code == 401
-        reply = httpx.post(url, json=body, headers={"Authorization": "Bearer secret"}, timeout=60)
+        reply = httpx.post(url, json=body, headers=key, timeout=60)
         assert "Paris" in reply.json()["choices"][0]["message"]["content"]
         family = psutil.Process(process.pid).children(recursive=True)
         sockets = [
@@ -71,6 +71,15 @@ def test_serves_from_an_installed_copy_and_leaves_nothing_behind(tmp_path, sourc
         assert all(
             c.raddr.ip.endswith("127.0.0.1") or c.raddr.port == 443 for c in sockets if c.raddr
         )  # 443 is the hub
+        with httpx.stream(
+            "POST", url, json=body | {"stream": True, "max_tokens": 40, "ignore_eos": True}, headers=key, timeout=60
+        ) as stream:
+            lines = stream.iter_lines()
+            next(lines)
+            process.send_signal(stop)
+            *_, last, end = filter(None, lines)
+        assert '"finish_reason": "length"' in last and end == "data: [DONE]"
+        process.wait(120)
     assert process.returncode == 0
     assert family and not any(is_alive(member.pid) for member in family)
     assert not [path for path in home.rglob("*") if "ray" in path.name.lower()]
