@@ -119,11 +119,11 @@ def drive(folder: Path, worker_namespace: str) -> None:
             "RAY_USAGE_STATS_ENABLED": "0",
         }
         command = [
-            Path(sys.executable).with_name("serve"),
+            str(Path(sys.executable).with_name("serve")),
             "deploy",
             "--address",
             str(dashboard.base_url),
-            folder / "cluster.yaml",
+            str(folder / "cluster.yaml"),
         ]
         subprocess.run(command, env=environment, check=True, stdout=subprocess.DEVNULL)
         wait_for(f"{replicas} running", lambda: "changing" not in routers() and len(routers()) == replicas)
