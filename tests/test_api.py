@@ -1,5 +1,6 @@
 """The HTTP routes, on a scripted engine that emits a text in runs of a chosen length."""
 
+import asyncio
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -23,7 +24,7 @@ TOKENIZER = Tokenizer(SMOL)
 class Script:
     def __init__(self):
         self.text, self.run, self.fail, self.requests, self.open = "ok", 1, False, [], 0
-        self.prompt, self.flaky = [], False
+        self.prompt, self.flaky, self.paused = [], False, False
 
     async def limits(self):
         return RequestLimits(49152, 128, (2,))
@@ -35,6 +36,8 @@ class Script:
 
     async def generate(self, request):
         self.requests.append(request)
+        while self.paused and len(self.requests) <= 4:
+            await asyncio.sleep(0.01)
         self.prompt = self.prompt if request.id[-2:] != "/0" else request.prompt_token_ids
         done = len(request.prompt_token_ids) - len(self.prompt)
         tokens = [*TOKENIZER.encode(self.text), 2][done:][: request.sampling.max_tokens]
@@ -213,11 +216,11 @@ def test_a_request_resumes_from_its_tokens_with_its_seed(script, client):
 
 
 def test_too_many_open_requests_get_a_429(script, client):
-    script.fail = True  # so the first request stays open until its deadline
+    script.paused = True
     with ThreadPoolExecutor(1) as pool:
         first = pool.submit(client.post, CHAT, json=HELLO | {"n": 4})
         wait_for(lambda: len(script.requests) >= 4, "the first request")
-        assert client.post(CHAT, json=HELLO).status_code == 429
-        first.result()
-    script.fail = False
+        refused = client.post(CHAT, json=HELLO)
+        script.paused = False
+        assert (refused.status_code, first.result().status_code) == (429, 200)
     assert client.post(CHAT, json=HELLO | {"n": 4}).status_code == 200

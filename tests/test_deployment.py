@@ -26,7 +26,7 @@ ENDLESS = {"prompt": "Once", "max_tokens": 4000, "ignore_eos": True}
 @pytest.fixture(scope="module")
 def ray(tmp_path_factory):
     with cluster(tmp_path_factory.mktemp("ray"), "--num-gpus=2") as started:
-        started.deploy(model=SMOL, dtype="float32", max_num_seqs=2)
+        started.deploy(model=SMOL, dtype="float32", max_num_seqs=2, tree_nodes=16)  # auto would depend on timing
         wait_for(started.health, "the deployment")
         yield started
 
