@@ -22,14 +22,14 @@ class StalledError(RuntimeError):
 
 def wait_for_all(refs: Mapping[str, Any], doing: str, seconds: float | None) -> list[Any]:
     """The values, in order. The first failure is raised at once, since the others may be waiting for that actor."""
-    waiting = list(refs.values())
+    waiting, values = list(refs.values()), {}
     while waiting:
         done, waiting = ray.wait(waiting, timeout=seconds)
         if not done:
             assert seconds is not None
             raise StalledError([name for name, ref in refs.items() if ref in waiting], doing, seconds)
         try:
-            ray.get(done[0])
+            values[done[0]] = ray.get(done[0])
         except ray.exceptions.RayTaskError as error:
             raise error.cause if isinstance(error.cause, ConfigError) else error from None
-    return ray.get(list(refs.values()))
+    return [values[ref] for ref in refs.values()]

@@ -88,19 +88,14 @@ class ByCompiledGraph:
             if drafter:
                 features, result = ranks[0].collect.options(num_returns=2).bind(plan)
                 tree = drafter.draft.bind(plan, features)
-                outputs = [
-                    result,
-                    ranks[0].launch.bind(plan, tree),
-                    *(rank.launch.bind(plan, tree) for rank in ranks[1:]),
-                ]
+                outputs = [result, *(rank.launch.bind(plan, tree) for rank in ranks)]
             else:
                 outputs = [rank.step.bind(plan) for rank in ranks]
         self._graph = MultiOutputNode(outputs).experimental_compile(
             _submit_timeout=-1, _max_inflight_executions=self.lookahead + 3
         )
-        self._unread: deque[tuple[list[Any], list[StepResult]]] = (
-            deque()
-        )  # executions, and where each one's result goes
+        # Executions, and where each one's result goes.
+        self._unread: deque[tuple[list[Any], list[StepResult]]] = deque()
         self._awaiting: list[StepResult] = []  # where the result of the step launched last will go
         self._on_graph = False
 

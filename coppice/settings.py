@@ -6,7 +6,7 @@ This is not pydantic because the engine must run where only torch and transforme
 import argparse
 import difflib
 from collections.abc import Callable, Mapping
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 from .errors import ConfigError
@@ -89,12 +89,11 @@ class Settings:
     def add_flags(cls, parser: argparse.ArgumentParser) -> None:
         for item in fields(cls):
             kind = item.metadata["kind"]
-            default = "" if item.default in (None, MISSING) else f"; default {item.default}"
+            default = "" if item.default is None else f"; default {item.default}"
             parser.add_argument(
                 f"--{item.name.replace('_', '-')}",
                 type=_lenient(kind),
                 default=argparse.SUPPRESS,
-                required=item.default is MISSING,
                 help=f"{item.metadata['meaning']} ({kind.description}{default})",
             )
 
