@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from .settings import FRACTION, POSITIVE, TEXT, Settings, one_of, setting, whole
+from .settings import FRACTION, POSITIVE, SWITCH, TEXT, Settings, one_of, setting, whole
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MOST_NODES = 256
@@ -21,6 +21,8 @@ class EngineConfig(Settings):
     dtype: str = setting(
         "auto", one_of("auto", "bfloat16", "float16", "float32"), "auto is bfloat16 on a GPU and float32 on CPU"
     )
+    quantization: str | None = setting(None, one_of("fp8"), "quantise an unquantised target and drafter as they load")
+    drafter_quantization: str | None = setting(None, one_of("fp8", "none"), "for the drafter; by default the same")
     device: str = setting("auto", one_of("auto", "cuda", "cpu"), "auto takes a GPU where there is one")
     load_format: str = setting(
         "auto", one_of("auto", "safetensors", "dummy"), "dummy makes random weights from config.json"
@@ -35,6 +37,9 @@ class EngineConfig(Settings):
     transport: str = setting(
         "compiled", one_of("compiled", "refs"), "when serving: a Ray Compiled Graph, or plain object refs"
     )
+    alternate_groups: bool = setting(
+        False, SWITCH, "verify half of the requests while a drafter on its own GPU drafts for the other half"
+    )
     max_model_len: int | None = setting(
         None, whole(2), "prompt plus output; by default the model's limit, or what fits"
     )
@@ -42,6 +47,8 @@ class EngineConfig(Settings):
     max_num_batched_tokens: int = setting(2048, whole(1, 65536), "prompt tokens in one prefill step")
     gpu_memory_utilization: float = setting(0.9, FRACTION, "the share of each GPU's memory that may be in use")
     num_gpu_blocks_override: int | None = setting(None, whole(1), "cache pages of 64 tokens, instead of what fits")
+    enable_prefix_caching: bool = setting(True, SWITCH, "reuse what earlier requests computed for the same prefix")
+    prefix_snapshots: int = setting(8, whole(1, 4096), "recurrent states that a hybrid's prefix cache keeps")
     step_timeout: float = setting(
         300, POSITIVE, "seconds after which actors that have not finished a step count as hung"
     )

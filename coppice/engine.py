@@ -22,7 +22,11 @@ class Engine:
         self._executor = executor = _executor or LocalExecutor(Workers.load(resolve(config)))
         pair, shapes = executor.pair, round_shapes(executor.pair, executor.on_gpu)
         self.limits = RequestLimits(
-            pair.target.stack.vocab_size, executor.size.max_model_len, pair.target.eos_token_ids
+            pair.target.stack.vocab_size,
+            executor.size.max_model_len,
+            pair.target.eos_token_ids,
+            max(shapes.batches),
+            pair.config.model,
         )
         warm_prefill(executor)
         self._sizer = sizer = TreeSizer(shapes, time_rounds(executor, shapes) if len(shapes.batches) > 1 else {})

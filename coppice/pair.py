@@ -9,8 +9,9 @@ from .config import DEFAULT_MODEL, EngineConfig
 from .errors import ConfigError
 from .models.decoder import Target
 from .models.dflash import DFlash
+from .models.drafter_spec import DrafterSpec, misfit, read_drafter
 from .models.shards import Ranks, shard
-from .models.spec import ConfigFile, DrafterSpec, TargetSpec, misfit, read_drafter, read_target
+from .models.spec import ConfigFile, TargetSpec, read_target
 from .request import SamplingParams
 from .weights.hub import SMALL_FILES, WEIGHT_FILES, fetch
 from .weights.sources import Checkpoint, RandomWeights, Weights

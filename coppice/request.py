@@ -1,41 +1,95 @@
 """What goes into the engine and what comes out."""
 
 import math
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 from .errors import RequestError
+from .grammar import check_grammar
 
 MOST_STOP_TOKENS = 32
-FinishReason = Literal["stop", "length"]
+MOST_LOGPROBS = 20
+FinishReason = Literal["stop", "length", "error"]  # error: the grammar could not go on
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
     max_tokens: int | None = None  # None fills the context
+    min_tokens: int = 0  # before which no stop token is drawn
     temperature: float = 0.0  # 0 is greedy
     top_k: int = 0  # 0 is off
     top_p: float = 1.0
+    min_p: float = 0.0
     seed: int | None = None  # None draws one
     stop_token_ids: tuple[int, ...] = ()
     ignore_eos: bool = False
+    presence_penalty: float = 0.0  # these two count the output
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0  # counts the prompt too
+    logit_bias: Mapping[int, float] = field(default_factory=dict, hash=False)
+    logprobs: int | None = None  # how many of the likeliest tokens to report beside each drawn one
+    grammar: str | None = None  # in llguidance's Lark syntax, where `start: %json {...}` is a JSON schema
+    reasoning_end: str | None = None  # the output starts as reasoning, which this text ends; the grammar binds after it
+    thinking_token_budget: int | None = None  # tokens after which `reasoning_end` is forced
+    tree_nodes: int | None = None  # 1 is no speculation; None leaves it to the engine
 
     def __post_init__(self) -> None:
-        if self.max_tokens is not None and self.max_tokens < 1:
-            raise RequestError("max_tokens", f"is {self.max_tokens}; it must be at least 1")
-        if not 0 <= self.temperature < math.inf:
-            raise RequestError("temperature", f"is {self.temperature}; it must be 0 or more")
-        if self.top_k < 0:
-            raise RequestError("top_k", f"is {self.top_k}; it must be a count, or 0 for no limit")
-        if not 0 < self.top_p <= 1:
-            raise RequestError("top_p", f"is {self.top_p}; it must be above 0 and at most 1")
+        most_tokens, budget = self.max_tokens or math.inf, self.thinking_token_budget
+        for name, holds, rule in (
+            ("max_tokens", self.max_tokens is None or self.max_tokens >= 1, "at least 1"),
+            ("min_tokens", 0 <= self.min_tokens <= most_tokens, "from 0 to max_tokens"),
+            ("temperature", 0 <= self.temperature < math.inf, "0 or more"),
+            ("top_k", self.top_k >= 0, "a count, or 0 for no limit"),
+            ("top_p", 0 < self.top_p <= 1, "above 0 and at most 1"),
+            ("min_p", 0 <= self.min_p <= 1, "from 0 to 1"),
+            ("presence_penalty", -2 <= self.presence_penalty <= 2, "from -2 to 2"),
+            ("frequency_penalty", -2 <= self.frequency_penalty <= 2, "from -2 to 2"),
+            ("repetition_penalty", 0.01 <= self.repetition_penalty <= 100, "from 0.01 to 100"),
+            ("logprobs", 0 <= (self.logprobs or 0) <= MOST_LOGPROBS, f"from 0 to {MOST_LOGPROBS}"),
+            ("thinking_token_budget", budget is None or budget >= 0, "0 or more"),
+            ("thinking_token_budget", budget is None or self.reasoning_end, "given along with reasoning_end"),
+            ("tree_nodes", self.tree_nodes is None or self.tree_nodes >= 1, "at least 1"),
+        ):
+            if not holds:
+                raise RequestError(name, f"is {getattr(self, name)}; it must be {rule}")
+        for token, bias in self.logit_bias.items():
+            if not -100 <= bias <= 100:
+                raise RequestError("logit_bias", f"is {bias} for token {token}; it must be from -100 to 100")
+
+    @property
+    def penalised(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+    @property
+    def constrained(self) -> bool:
+        return self.grammar is not None or self.thinking_token_budget is not None
 
 
 @dataclass(frozen=True)
 class Request:
     id: str
     prompt_token_ids: list[int]
-    sampling: SamplingParams = SamplingParams()
+    sampling: SamplingParams = field(default_factory=SamplingParams)
+    # The prompt's last tokens that are earlier output, when a request is resumed. Penalties, `min_tokens`, the grammar
+    # and the thinking budget count them as output; `max_tokens` does not.
+    resumed_tokens: int = 0
+    stable_tokens: int | None = None  # how much of the prompt the next turn will repeat; by default all of it
+    cache_salt: str = ""  # only requests with the same salt share cached prefixes
+    trace: bool = False  # report each round's tree
+
+
+class Logprobs(NamedTuple):
+    """For one output token, from the model's own logits: before bias, penalties, grammar and temperature."""
+
+    chosen: float
+    top: list[tuple[int, float]]  # (token, log-probability), the likeliest first
+
+
+class Tree(NamedTuple):
+    tokens: list[int]  # the root's is the token before the round
+    parents: list[int]  # the root is its own
+    path: list[int]  # the accepted nodes, the root first
 
 
 @dataclass(frozen=True)
@@ -46,6 +100,9 @@ class Delta:
     token_ids: list[int]
     finish_reason: FinishReason | None
     nodes: int  # the size of the round's tree, or 0 for a token from prefill
+    cached_tokens: int = 0  # of the prompt; set in a request's first delta
+    logprobs: list[Logprobs] | None = None  # one for each token, if asked for
+    tree: Tree | None = None  # if asked for
 
 
 @dataclass(frozen=True)
@@ -55,21 +112,31 @@ class RequestLimits:
     vocab_size: int
     max_model_len: int
     eos_token_ids: tuple[int, ...]
+    most_nodes: int = 1
+    model: str = ""  # whose tokenizer grammars are compiled for
 
     def stop_tokens(self, sampling: SamplingParams) -> frozenset[int]:
         return frozenset(sampling.stop_token_ids).union(() if sampling.ignore_eos else self.eos_token_ids)
 
     def check(self, request: Request) -> None:
+        """A grammar is compiled here, which can take a second the first time."""
         prompt, sampling = request.prompt_token_ids, request.sampling
         if not prompt:
             raise RequestError("prompt", "is empty; give at least one token")
-        for name, ids in (("prompt", prompt), ("stop_token_ids", sampling.stop_token_ids)):
+        if not 0 <= request.resumed_tokens < len(prompt):
+            raise RequestError("resumed_tokens", f"is {request.resumed_tokens}; it must be below the prompt's length")
+        for name in ("prompt", "stop_token_ids", "logit_bias"):
+            ids = prompt if name == "prompt" else getattr(sampling, name)
             for token in (min(ids), max(ids)) if ids else ():
                 if not 0 <= token < self.vocab_size:
                     raise RequestError(name, f"holds token id {token}; ids run from 0 to {self.vocab_size - 1}")
         if len(self.stop_tokens(sampling)) > MOST_STOP_TOKENS:
             raise RequestError(
                 "stop_token_ids", f"may hold at most {MOST_STOP_TOKENS} ids, the model's end tokens included"
+            )
+        if (sampling.tree_nodes or 1) > self.most_nodes:
+            raise RequestError(
+                "tree_nodes", f"is {sampling.tree_nodes}; this server's largest tree has {self.most_nodes}"
             )
         room = self.max_model_len - len(prompt)
         limit = f"this model's maximum context length is {self.max_model_len} tokens and the prompt has {len(prompt)}"
@@ -83,3 +150,5 @@ class RequestLimits:
                 f"{limit}, so {sampling.max_tokens} more do not fit; ask for at most {room} or shorten the prompt",
                 "context_length_exceeded",
             )
+        if sampling.constrained:
+            check_grammar(self.model, self.vocab_size, self.eos_token_ids, sampling.grammar)

@@ -30,6 +30,7 @@ class Kind:
 
 TEXT = Kind("a non-empty string", str, lambda value: isinstance(value, str) and bool(value))
 FRACTION = Kind("a number above 0 and at most 1", float, lambda value: type(value) in (int, float) and 0 < value <= 1)
+SWITCH = Kind("true or false", str, lambda value: type(value) is bool)
 POSITIVE = Kind("a number above 0", float, lambda value: type(value) in (int, float) and value > 0)
 
 
@@ -90,9 +91,10 @@ class Settings:
         for item in fields(cls):
             kind = item.metadata["kind"]
             default = "" if item.default is None else f"; default {item.default}"
+            reading: Any = {"action": argparse.BooleanOptionalAction} if kind is SWITCH else {"type": _lenient(kind)}
             parser.add_argument(
                 f"--{item.name.replace('_', '-')}",
-                type=_lenient(kind),
+                **reading,
                 default=argparse.SUPPRESS,
                 help=f"{item.metadata['meaning']} ({kind.description}{default})",
             )

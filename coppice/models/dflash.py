@@ -6,10 +6,10 @@ from coppice_kernels import Ops
 
 from ..weights.sources import Weights
 from .decoder import Stack
+from .drafter_spec import DrafterSpec
 from .layers import Attention, Norm
 from .linear import Linear, Part
 from .shards import Ranks
-from .spec import DrafterSpec
 
 
 class DFlash(nn.Module):

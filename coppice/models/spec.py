@@ -77,15 +77,6 @@ class TargetSpec:
     eos_token_ids: tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class DrafterSpec:
-    stack: StackSpec
-    taps: tuple[int, ...]  # tap i is the residual stream after layer i
-    target_layers: int | None
-    block_size: int
-    mask_token_id: int
-
-
 class ConfigFile:
     """A JSON object whose missing or mistyped fields are reported by file and name."""
 
@@ -134,7 +125,7 @@ def _rope(config: ConfigFile, default_theta: float | None) -> dict[str, Any]:
     return rope
 
 
-def _layer_types(config: ConfigFile, default: list[str], supported: tuple[str, ...]) -> list[str]:
+def layer_types(config: ConfigFile, default: list[str], supported: tuple[str, ...]) -> list[str]:
     kinds = config.get("layer_types", default)
     if not isinstance(kinds, list) or len(kinds) != len(default):
         raise config.refuse(
@@ -146,7 +137,7 @@ def _layer_types(config: ConfigFile, default: list[str], supported: tuple[str, .
     return kinds
 
 
-def _stack(config: ConfigFile, family: str, layers: list[LayerSpec], default_theta: float | None) -> StackSpec:
+def read_stack(config: ConfigFile, family: str, layers: list[LayerSpec], default_theta: float | None) -> StackSpec:
     config.expect("hidden_act", "silu")
     config.expect("attention_bias", False)
     config.expect("mlp_bias", False)
@@ -173,7 +164,7 @@ def _stack(config: ConfigFile, family: str, layers: list[LayerSpec], default_the
     )
 
 
-def _refuse_quantised(config: ConfigFile) -> None:
+def refuse_quantised(config: ConfigFile) -> None:
     if config.get("quantization_config"):
         method = config.section("quantization_config").get("quant_method")
         raise config.refuse(
@@ -197,7 +188,7 @@ def read_target(folder: Path) -> TargetSpec:
     family = config.get("model_type")
     if family not in _FAMILIES:
         raise config.refuse("model_type", f"is {family!r}; supported: {', '.join(_FAMILIES)}")
-    _refuse_quantised(outer)
+    refuse_quantised(outer)
     config.expect("use_sliding_window", False)
     config.expect("attn_output_gate", True)
     config.expect("output_gate_type", "swish", "silu")
@@ -207,67 +198,10 @@ def read_target(folder: Path) -> TargetSpec:
         "linear_attention" if (i + 1) % interval else "full_attention"
         for i in range(config.number("num_hidden_layers"))
     ]
-    kinds = _layer_types(config, default, ("full_attention", "linear_attention") if hybrid else ("full_attention",))
+    kinds = layer_types(config, default, ("full_attention", "linear_attention") if hybrid else ("full_attention",))
     return TargetSpec(
-        stack=_stack(config, family, [LayerSpec(recurrent=kind == "linear_attention") for kind in kinds], 10000.0),
+        stack=read_stack(config, family, [LayerSpec(recurrent=kind == "linear_attention") for kind in kinds], 10000.0),
         tied=bool(outer.get("tie_word_embeddings", config.get("tie_word_embeddings", False))),
         max_positions=config.number("max_position_embeddings"),
         eos_token_ids=_end_tokens(folder, config),
     )
-
-
-def _drafter_layers(config: ConfigFile, dflash: ConfigFile) -> list[LayerSpec]:
-    """A sliding layer is causal within the block and a full one is not, unless the config says otherwise."""
-    default = ["full_attention"] * config.number("num_hidden_layers")
-    sliding = [
-        kind == "sliding_attention" for kind in _layer_types(config, default, ("full_attention", "sliding_attention"))
-    ]
-    all_slide = dflash.get("use_swa", False) and not any(sliding)
-    window = config.number("sliding_window") if (any(sliding) or all_slide) and not dflash.get("swa_window_size") else 0
-    window = dflash.number("swa_window_size", window, least=0)
-    causal = config.get("is_causal", dflash.get("causal"))
-    return [
-        LayerSpec(window=window if slides or all_slide else 0, causal=slides if causal is None else bool(causal))
-        for slides in sliding
-    ]
-
-
-def read_drafter(folder: Path) -> DrafterSpec:
-    config = ConfigFile(folder / "config.json")
-    config.expect("architectures", ["DFlashDraftModel"])
-    config.expect("coppice_format_version", 1)
-    _refuse_quantised(config)
-    dflash = config.section("dflash_config")
-    taps = dflash.get("target_layer_ids")
-    if not (isinstance(taps, list) and taps and all(type(tap) is int for tap in taps)):
-        found = "missing" if taps is None else repr(taps)
-        raise dflash.refuse(
-            "target_layer_ids",
-            f"is {found}; it must list the target layers that the drafter was trained on. "
-            "Wrong taps leave the text right and the speed-up gone, so they are never guessed: "
-            "copy them from the drafter's release",
-        )
-    return DrafterSpec(
-        stack=_stack(config, "qwen3", _drafter_layers(config, dflash), None),
-        taps=tuple(taps),
-        target_layers=config.number("num_target_layers") if config.get("num_target_layers") is not None else None,
-        block_size=(dflash if dflash.get("block_size") else config).number("block_size", least=2),
-        mask_token_id=dflash.number("mask_token_id", least=0),
-    )
-
-
-def misfit(drafter: DrafterSpec, target: TargetSpec) -> str | None:
-    """Why this drafter cannot serve this target, if it cannot."""
-    ours, theirs, layers = drafter.stack, target.stack, len(target.stack.layers)
-    for name, own, wanted in (
-        ("hidden_size", ours.hidden_size, theirs.hidden_size),
-        ("vocab_size", ours.vocab_size, theirs.vocab_size),
-        ("num_target_layers", drafter.target_layers or layers, layers),
-    ):
-        if own != wanted:
-            return f"its {name} is {own} and the target's is {wanted}"
-    if not all(0 <= tap < layers for tap in drafter.taps):
-        return f"its target_layer_ids are {list(drafter.taps)} and the target has {layers} layers, 0 to {layers - 1}"
-    if drafter.mask_token_id >= theirs.vocab_size:
-        return f"its mask_token_id is {drafter.mask_token_id} and the target's vocab_size is {theirs.vocab_size}"
-    return None

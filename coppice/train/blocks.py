@@ -19,8 +19,9 @@ from ..models.batches import PrefillBatch, pack_spans
 from ..models.cache import Cache
 from ..models.decoder import Target
 from ..models.dflash import DFlash
+from ..models.drafter_spec import DrafterSpec
 from ..models.layers import Attention, GatedDeltaNet
-from ..models.spec import DrafterSpec, LayerSpec
+from ..models.spec import LayerSpec
 from .answers import Answer
 
 # cuDNN's attention plans anew for every length.

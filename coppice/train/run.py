@@ -13,8 +13,8 @@ from ..devices import choose_device, choose_dtype
 from ..engine import Engine
 from ..errors import ConfigError
 from ..models.decoder import Target
+from ..models.drafter_spec import misfit, read_drafter
 from ..models.shards import Ranks
-from ..models.spec import misfit, read_drafter
 from ..offline import generate
 from ..pair import Pair, resolve
 from ..prompts import read_prompts

@@ -12,7 +12,7 @@ from coppice_kernels import ops_for
 
 from ..models.decoder import Target
 from ..models.dflash import DFlash
-from ..models.spec import DrafterSpec
+from ..models.drafter_spec import DrafterSpec
 from ..weights.sources import RandomWeights
 from .answers import Answer
 from .blocks import draft_blocks, make_blocks, tap

@@ -1,0 +1,129 @@
+"""Which tokens a constrained request may draw at each node of a tree: its grammar and its thinking budget."""
+
+from collections.abc import Sequence
+from functools import cache, lru_cache
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from .errors import RequestError
+from .weights.hub import SMALL_FILES, fetch
+
+if TYPE_CHECKING:  # imported on first use, so that unconstrained decoding runs without it
+    from llguidance import LLMatcher, LLTokenizer
+
+
+@cache
+def vocabulary(model: str, vocab_size: int, eos_token_ids: tuple[int, ...]) -> "LLTokenizer":
+    from llguidance import LLTokenizer
+
+    try:
+        text = (fetch("model", model, SMALL_FILES) / "tokenizer.json").read_text(encoding="utf-8-sig")
+        return LLTokenizer(text, n_vocab=vocab_size, eos_token=list(eos_token_ids) or None)
+    except (OSError, ValueError) as error:
+        raise RequestError("grammar", f"this model's tokenizer.json cannot be used ({error}); leave it out") from None
+
+
+@lru_cache(maxsize=64)
+def _compiled(tokens: "LLTokenizer", grammar: str) -> "LLMatcher":
+    from llguidance import LLMatcher
+
+    matcher = LLMatcher(tokens, grammar, log_level=0)
+    matcher.compute_bitmask()  # a grammar that allows nothing fails only here
+    if matcher.is_error():
+        raise RequestError("grammar", f"cannot be enforced: {matcher.get_error().strip()[:400]}")
+    return matcher
+
+
+def check_grammar(model: str, vocab_size: int, eos_token_ids: tuple[int, ...], grammar: str | None) -> None:
+    tokens = vocabulary(model, vocab_size, eos_token_ids)
+    if grammar is not None:
+        _compiled(tokens, grammar)
+
+
+class _Thought(NamedTuple):
+    """Reasoning so far."""
+
+    tokens: int
+    tail: bytes  # enough to see the closing text across tokens
+
+
+def _allow(mask: np.ndarray, tokens: Sequence[int], allowed: bool) -> None:
+    bits = mask.view(np.uint8)
+    for token in tokens:
+        bit = 1 << token % 8
+        bits[token // 8] = bits[token // 8] | bit if allowed else bits[token // 8] & (255 - bit)
+
+
+class Constraint:
+    """A request's place in its reasoning and then its grammar. A mask has a bit for each token, the lowest first."""
+
+    def __init__(
+        self, tokens: "LLTokenizer", grammar: str | None, reasoning_end: str | None, budget: int | None
+    ) -> None:
+        self._tokens, self._budget, self._grammar = tokens, budget, grammar
+        self._end = (reasoning_end or "").encode()
+        self._forced = tokens.tokenize_bytes(self._end)
+        self._thought = _Thought(0, b"") if reasoning_end else None
+        self._answer: list[int] = []
+        self._ends = set(tokens.eos_tokens)
+        self._restart()
+
+    def _restart(self) -> None:
+        self._matcher = None if self._grammar is None else _compiled(self._tokens, self._grammar).deep_copy()
+        if self._matcher:
+            self._matcher.consume_tokens(self._answer)
+
+    def _after(self, thought: _Thought, token: int) -> _Thought | None:
+        text = thought.tail + self._tokens.decode_bytes([token])
+        return None if self._end in text else _Thought(thought.tokens + 1, text[-len(self._end) :])
+
+    def advance(self, tokens: Sequence[int]) -> bool:
+        """Take drawn tokens. False if they end the output before the grammar is satisfied, as when it hits a limit."""
+        for token in tokens:
+            if self._thought:
+                self._thought = self._after(self._thought, token)
+            elif self._matcher and token in self._ends:
+                return self._matcher.is_accepting()
+            elif self._matcher:
+                self._answer.append(token)
+                self._matcher.consume_token(token)
+        return True
+
+    def _fill(self, mask: np.ndarray, thought: _Thought | None) -> None:
+        if thought and self._budget is not None and thought.tokens >= self._budget:
+            mask.fill(0)
+            _allow(mask, [self._forced[min(thought.tokens - self._budget, len(self._forced) - 1)]], True)
+        elif thought and self._matcher:
+            _allow(mask, list(self._ends), False)  # the answer is still owed
+        elif self._matcher:
+            self._matcher.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)
+            if self._matcher.is_error():
+                mask.fill(0)
+                _allow(mask, list(self._ends), True)
+
+    def fill(self, masks: np.ndarray, tokens: Sequence[int], parents: Sequence[int]) -> None:
+        """Narrow the all-ones `masks` [nodes, words] to what may follow each node. Illegal subtrees are skipped."""
+        children: list[list[int]] = [[] for _ in parents]
+        for node, parent in enumerate(parents[1:], 1):
+            children[parent].append(node)
+
+        def visit(node: int, thought: _Thought | None, path: list[int]) -> None:
+            """`path` is what the matcher has taken beyond the answer."""
+            self._fill(masks[node], thought)
+            for child in children[node]:
+                token = tokens[child]
+                if not masks[node, token // 32] >> token % 32 & 1:
+                    continue
+                if thought or not self._matcher:
+                    visit(child, thought and self._after(thought, token), path)
+                elif token not in self._ends:
+                    self._matcher.consume_token(token)
+                    visit(child, None, [*path, token])
+                    if not self._matcher.rollback(1):  # a limit was hit on a branch, which must not harm the others
+                        self._restart()
+                        self._matcher.consume_tokens(path)
+                else:
+                    masks[child] = masks[node]  # reached only with ignore_eos
+
+        visit(0, self._thought, [])
