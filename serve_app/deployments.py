@@ -44,10 +44,10 @@ class Router:
         await self.check_health()
         return self._loop.engine.counts()
 
-    async def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
-        async with aclosing(self._loop.generate(request)) as deltas:
-            async for delta in deltas:
-                yield delta
+    async def generate(self, request: Request) -> AsyncGenerator[list[Delta], None]:
+        async with aclosing(self._loop.batches(request)) as batches:
+            async for deltas in batches:
+                yield deltas
 
 
 class Api:
@@ -70,9 +70,10 @@ class Api:
     async def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
         response, finished = self._streams.generate.remote(request), False
         try:
-            async for delta in response:
-                finished = delta.finish_reason is not None
-                yield delta
+            async for deltas in response:
+                finished = deltas[-1].finish_reason is not None
+                for delta in deltas:
+                    yield delta
         finally:
             if not finished:
                 response.cancel()

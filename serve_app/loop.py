@@ -4,12 +4,19 @@ import asyncio
 import logging
 import threading
 from collections.abc import AsyncGenerator
-from dataclasses import replace
+from contextlib import aclosing
 from queue import SimpleQueue
 
-from coppice import Delta, Engine, Request
+from coppice import Delta, Engine, Request, RequestError
 
 log = logging.getLogger(__name__)
+
+
+async def one_by_one(batches: AsyncGenerator[list[Delta], None]) -> AsyncGenerator[Delta, None]:
+    async with aclosing(batches):
+        async for batch in batches:
+            for delta in batch:
+                yield delta
 
 
 class EngineLoop:
@@ -19,7 +26,7 @@ class EngineLoop:
         self.engine = engine
         self.failure: Exception | None = None
         self._inbox: SimpleQueue[Request | str] = SimpleQueue()  # a request to add, or an id to abort
-        self._streams: dict[str, asyncio.Queue[Delta | None]] = {}
+        self._streams: dict[str, asyncio.Queue[Delta | Exception]] = {}
         self._events = asyncio.get_running_loop()
         threading.Thread(target=self._run, name="engine", daemon=True).start()
 
@@ -27,22 +34,28 @@ class EngineLoop:
         if self.failure:
             raise self.failure
 
-    async def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
-        """Deltas that pile up behind a slow reader are joined. Closing the generator aborts the request."""
+    def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
+        """One delta a round. Closing the generator aborts the request."""
+        return one_by_one(self.batches(request))
+
+    async def batches(self, request: Request) -> AsyncGenerator[list[Delta], None]:
+        """`generate`, with the deltas that pile up behind a slow reader in one list."""
+        if request.sampling.constrained:  # compiled now, so that the engine's thread finds the grammar ready
+            await asyncio.to_thread(self.engine.limits.check, request)
         self.check()
-        self.engine.limits.check(request)
+        if request.id in self._streams:
+            raise RequestError("id", f"{request.id!r} is in use; give each request its own")
         stream = self._streams[request.id] = asyncio.Queue()
         self._inbox.put(request)
         try:
-            while delta := await stream.get():
-                while not stream.empty() and (later := stream.get_nowait()):
-                    delta = replace(later, token_ids=delta.token_ids + later.token_ids)
-                yield delta
-                if delta.finish_reason:
-                    return
-                if self.failure:
-                    break
-            self.check()
+            while True:
+                items = [await stream.get(), *(stream.get_nowait() for _ in range(stream.qsize()))]
+                if deltas := [item for item in items if isinstance(item, Delta)]:
+                    yield deltas
+                    if deltas[-1].finish_reason:
+                        return
+                if isinstance(items[-1], Exception):
+                    raise items[-1]
         finally:
             del self._streams[request.id]
             self._inbox.put(request.id)
@@ -53,7 +66,10 @@ class EngineLoop:
                 while not (self.engine.busy and self._inbox.empty()):
                     match self._inbox.get():
                         case Request() as request:
-                            self.engine.add(request)
+                            try:
+                                self.engine.add(request)
+                            except RequestError as error:
+                                self._events.call_soon_threadsafe(self._put, request.id, error)
                         case str(request_id):
                             self.engine.abort(request_id)
                 if deltas := self.engine.step():
@@ -62,12 +78,15 @@ class EngineLoop:
             log.exception("the engine failed")
             self._events.call_soon_threadsafe(self._fail, error)
 
+    def _put(self, request_id: str, item: Delta | Exception) -> None:
+        if request_id in self._streams:
+            self._streams[request_id].put_nowait(item)
+
     def _deliver(self, deltas: list[Delta]) -> None:
         for delta in deltas:
-            if delta.request_id in self._streams:
-                self._streams[delta.request_id].put_nowait(delta)
+            self._put(delta.request_id, delta)
 
     def _fail(self, error: Exception) -> None:
         self.failure = error
         for stream in self._streams.values():
-            stream.put_nowait(None)
+            stream.put_nowait(error)

@@ -1,0 +1,153 @@
+"""Prometheus metrics and the request log. Names that start with `vllm:` mean what they do in vLLM."""
+
+import logging
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from coppice import Delta, Request
+
+log = logging.getLogger("ray.serve.coppice")  # Serve copies this to the replica's log file and to stderr
+
+_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_SECONDS = [*(step * 10.0**power for power in range(-3, 3) for step in (1, 1.5, 2, 3, 5, 7.5)), 1000]
+_REASONS = ("stop", "length", "abort", "error")
+
+
+@dataclass(eq=False)
+class _EngineState:
+    """What the replicas report, as a collector."""
+
+    model_name: str
+    status: Mapping[str, Any] | None = None
+
+    def collect(self) -> Iterator[Metric]:
+        def one(kind: Any, name: str, meaning: str, value: float) -> Metric:
+            family = kind(name, meaning, labels=["model_name"])
+            family.add_metric([self.model_name], value)
+            return family
+
+        gauge, counter, status = GaugeMetricFamily, CounterMetricFamily, self.status
+        yield one(gauge, "coppice:replicas", "Replicas that answer.", status.get("replicas", 1) if status else 0)
+        if not status:
+            return
+        yield one(gauge, "vllm:num_requests_running", "Requests that hold a slot.", status["running"])
+        yield one(gauge, "vllm:num_requests_waiting", "Requests that wait for a slot.", status["waiting"])
+        if pages := status.get("pages"):
+            used = 1 - status["free_pages"] / pages
+            yield one(gauge, "vllm:kv_cache_usage_perc", "The share of cache pages in use, from 0 to 1.", used)
+        yield one(counter, "vllm:num_preemptions", "Requests that gave up their pages.", status["preemptions"])
+
+
+class Metrics:
+    def __init__(self, model_name: str) -> None:
+        self._registry, self._state = CollectorRegistry(), _EngineState(model_name)
+        self._registry.register(self._state)
+
+        def counter(name: str, meaning: str) -> Counter:
+            return Counter(name, meaning, ["model_name"], registry=self._registry).labels(model_name)
+
+        def histogram(name: str, meaning: str, buckets: Any = _SECONDS) -> Histogram:
+            bounds = [round(bound, 4) for bound in buckets]
+            return Histogram(name, meaning, ["model_name"], registry=self._registry, buckets=bounds).labels(model_name)
+
+        self.first_token = histogram("vllm:time_to_first_token_seconds", "From arrival to the first token.")
+        self.gap = histogram("vllm:inter_token_latency_seconds", "Between a request's outputs, which are rounds.")
+        self.per_token = histogram("vllm:request_time_per_output_token_seconds", "A request's mean, after the first.")
+        self.latency = histogram("vllm:e2e_request_latency_seconds", "From arrival to the last token.")
+        self.round_tokens = histogram("coppice:tokens_per_round", "Tokens that a round gave a request.", range(1, 17))
+        self.tree_nodes = histogram("coppice:tree_nodes", "Nodes verified for a request.", [2**i for i in range(9)])
+        self.prompt_tokens = counter("vllm:prompt_tokens", "Prompt tokens, cached or not.")
+        self.output_tokens = counter("vllm:generation_tokens", "Tokens generated.")
+        self.prefix_queries = counter("vllm:prefix_cache_queries", "Prompt tokens looked up in the prefix cache.")
+        self.prefix_hits = counter("vllm:prefix_cache_hits", "Prompt tokens found in the prefix cache.")
+        self.drafts = counter("vllm:spec_decode_num_drafts", "Trees with at least one draft.")
+        self.drafted = counter("vllm:spec_decode_num_draft_tokens", "Draft nodes verified.")
+        self.accepted = counter("vllm:spec_decode_num_accepted_tokens", "Draft nodes accepted.")
+        self._by_depth = Counter(
+            "vllm:spec_decode_num_accepted_tokens_per_pos",
+            "Trees whose accepted path has a draft at this depth, from 0.",
+            ["model_name", "position"],
+            registry=self._registry,
+        )
+        self._depths = [self._by_depth.labels(model_name, 0)]
+        ended = Counter(
+            "vllm:request_success", "Requests ended.", ["model_name", "finished_reason"], registry=self._registry
+        )
+        self.ended = {reason: ended.labels(model_name, reason) for reason in _REASONS}
+
+    def depths(self, accepted: int) -> list[Counter]:
+        while len(self._depths) < accepted:
+            self._depths.append(self._by_depth.labels(self._state.model_name, len(self._depths)))
+        return self._depths[:accepted]
+
+    def watch(self, request: Request) -> "Watch":
+        return Watch(self, request)
+
+    def render(self, status: Mapping[str, Any] | None) -> tuple[bytes, str]:
+        """The body of /metrics and its content type. `status` is None when no replica answers."""
+        self._state.status = status
+        return generate_latest(self._registry), _CONTENT_TYPE
+
+
+class Watch:
+    """One request, from its arrival."""
+
+    def __init__(self, metrics: Metrics, request: Request) -> None:
+        self._metrics, self._id, self._prompt = metrics, request.id, len(request.prompt_token_ids)
+        self._arrived = self._first = self._last = time.perf_counter()
+        self._cached = self._tokens = self._rounds = self._round_tokens = 0
+        self._started = self._closed = False
+
+    def see(self, delta: Delta) -> None:
+        metrics, now, tokens = self._metrics, time.perf_counter(), len(delta.token_ids)
+        if self._started:
+            metrics.gap.observe(now - self._last)
+        else:
+            self._started, self._first, self._cached = True, now, delta.cached_tokens
+            metrics.first_token.observe(now - self._arrived)
+            metrics.prompt_tokens.inc(self._prompt)
+            metrics.prefix_queries.inc(self._prompt)
+            metrics.prefix_hits.inc(self._cached)
+        self._last = now
+        self._tokens += tokens
+        metrics.output_tokens.inc(tokens)
+        if not (delta.nodes and tokens):
+            return
+        self._rounds += 1
+        self._round_tokens += tokens
+        metrics.round_tokens.observe(tokens)
+        metrics.tree_nodes.observe(delta.nodes)
+        if delta.nodes > 1:
+            metrics.drafts.inc()
+            metrics.drafted.inc(delta.nodes - 1)
+            metrics.accepted.inc(tokens - 1)
+            for depth in metrics.depths(tokens - 1):
+                depth.inc()
+
+    def close(self, reason: str) -> None:
+        """`reason` is stop, length, abort or error; any other finish counts as stop. Only the first call counts."""
+        if self._closed:
+            return
+        self._closed, metrics, seconds = True, self._metrics, time.perf_counter() - self._arrived
+        metrics.ended.get(reason, metrics.ended["stop"]).inc()
+        if reason not in ("abort", "error"):
+            metrics.latency.observe(seconds)
+            if self._tokens > 1:
+                metrics.per_token.observe((self._last - self._first) / (self._tokens - 1))
+        log.info(
+            "request=%s finish=%s prompt_tokens=%d cached_tokens=%d output_tokens=%d tokens_per_round=%s "
+            "first_token_seconds=%s seconds=%.3f",
+            self._id,
+            reason,
+            self._prompt,
+            self._cached,
+            self._tokens,
+            f"{self._round_tokens / self._rounds:.2f}" if self._rounds else "-",
+            f"{self._first - self._arrived:.3f}" if self._started else "-",
+            seconds,
+        )

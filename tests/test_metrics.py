@@ -1,0 +1,67 @@
+"""The metrics and the request log, fed by hand."""
+
+import logging
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from coppice import Delta, Request
+from serve_app import metrics as module
+from serve_app.metrics import Metrics
+
+STATUS = {"replicas": 2, "running": 3, "waiting": 4, "pages": 80, "free_pages": 20, "preemptions": 5}
+
+
+def samples(text):
+    """Values by name, with any labels but the model's after it."""
+    return {
+        " ".join([sample.name, *(value for key, value in sample.labels.items() if key != "model_name")]): sample.value
+        for family in text_string_to_metric_families(text)
+        for sample in family.samples
+    }
+
+
+def test_a_request_is_counted_and_logged_once(caplog, monkeypatch):
+    monkeypatch.setattr(module.log, "handlers", [caplog.handler])
+    monkeypatch.setattr(module.log, "propagate", False)
+    caplog.set_level(logging.INFO, module.log.name)
+    metrics = Metrics("m")
+    watch = metrics.watch(Request("r", [7] * 100))
+    watch.see(Delta("r", [1], None, 0, cached_tokens=64))
+    for tokens, nodes in ((4, 16), (2, 8), (1, 1)):
+        watch.see(Delta("r", [1] * tokens, None, nodes))
+    watch.close("length")
+    watch.close("abort")
+    metrics.watch(Request("gone", [7])).close("abort")
+    wanted = {
+        "vllm:time_to_first_token_seconds_count": 1,
+        "vllm:inter_token_latency_seconds_count": 3,
+        "vllm:e2e_request_latency_seconds_count": 1,
+        "vllm:prompt_tokens_total": 100,
+        "vllm:generation_tokens_total": 8,
+        "vllm:prefix_cache_hits_total": 64,
+        "vllm:spec_decode_num_drafts_total": 2,
+        "vllm:spec_decode_num_draft_tokens_total": 22,
+        "vllm:spec_decode_num_accepted_tokens_total": 4,
+        "vllm:spec_decode_num_accepted_tokens_per_pos_total 0": 2,
+        "vllm:spec_decode_num_accepted_tokens_per_pos_total 2": 1,
+        "coppice:tokens_per_round_sum": 7,
+        "coppice:tree_nodes_sum": 25,
+        "vllm:request_success_total length": 1,
+        "vllm:request_success_total abort": 1,
+        "vllm:num_requests_waiting": 4,
+        "vllm:kv_cache_usage_perc": 0.75,
+        "vllm:num_preemptions_total": 5,
+        "coppice:replicas": 2,
+    }
+    seen = samples(metrics.render(STATUS)[0].decode())
+    assert {name: seen[name] for name in wanted} == wanted
+    first, second = caplog.messages
+    assert first.startswith("request=r finish=length prompt_tokens=100 cached_tokens=64 output_tokens=8 ")
+    assert "tokens_per_round=2.33" in first and "finish=abort" in second
+
+
+def test_with_no_replica_the_gauges_are_absent_rather_than_stale():
+    metrics = Metrics("m")
+    metrics.render(STATUS)
+    seen = samples(metrics.render(None)[0].decode())
+    assert seen["coppice:replicas"] == 0 and "vllm:num_requests_running" not in seen
