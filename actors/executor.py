@@ -9,9 +9,8 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from coppice.executor import size_cache
-from coppice.messages import StepPlan
+from coppice.messages import PendingResult, StepPlan
 from coppice.pair import Pair
-from coppice.workers.target import PendingResult
 
 from .faults import wait_for_all
 from .placement import Place, Placement
@@ -39,19 +38,23 @@ class RayExecutor:
         drafter = _start(DrafterActor, group, placement.drafter) if placement.drafter else None
         actors = Actors(ranks, drafter)
         self._actors, self._seconds = actors.by_name(), config.step_timeout
-        self._on_all("claim_device", config, seconds=max(self._seconds, _START_SECONDS))
         meeting_file = f"{tempfile.gettempdir()}/coppice-ranks-{uuid.uuid4().hex}"
         try:
+            self._on_all("claim_device", config, seconds=max(self._seconds, _START_SECONDS))
             joins = {rank_name(i): rank.join.remote(config, i, meeting_file) for i, rank in enumerate(ranks)}
             wait_for_all(joins, "joining the other ranks", self._seconds)
             self._on_all("load", pair)
             reports = [report for reports in self._on_all("memory") for report in reports]
             self.size, self.on_gpu = size_cache(pair, reports), reports[0].on_gpu
             self._on_all("allocate", self.size, seconds=max(self._seconds, _START_SECONDS))
+        except BaseException:
+            for actor in self._actors.values():  # one that hangs would outlive its handle
+                ray.kill(actor)
+            raise
         finally:
             Path(meeting_file).unlink(missing_ok=True)
         self._transport = ByRefs(actors, self._seconds) if config.transport == "refs" else ByCompiledGraph(actors, pair)
-        self.lookahead = self._transport.lookahead if self.on_gpu else 0
+        self.lookahead = self._transport.lookahead if self.on_gpu or config.alternate_groups else 0
 
     def _on_all(self, method: str, *arguments: Any, seconds: float | None = None) -> list[Any]:
         calls = {name: getattr(actor, method).remote(*arguments) for name, actor in self._actors.items()}

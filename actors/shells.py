@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -11,13 +12,12 @@ import torch
 from coppice.config import EngineConfig
 from coppice.devices import choose_device
 from coppice.executor import Workers
-from coppice.messages import CacheSize, MemoryReport, StepPlan, StepResult
+from coppice.messages import CacheSize, Features, MemoryReport, PendingResult, StepPlan, StepResult
 from coppice.models.shards import Ranks
 from coppice.pair import Pair
 from coppice.workers.drafter import DrafterWorker
-from coppice.workers.target import PendingResult
 
-from .wire import Inbox, Packed, pack_features, pack_tree
+from .wire import Packed, pack_features, pack_tree, unpack_features, unpack_tree
 
 _MOST_THREADS = 16
 log = logging.getLogger(__name__)
@@ -27,7 +27,6 @@ class _Shell:
     def claim_device(self, config: EngineConfig) -> None:
         """An actor that Ray gave no GPU can still see them all, and must not take one."""
         self.device = choose_device(config) if ray.get_gpu_ids() else torch.device("cpu")
-        self._inbox = Inbox(self.device)
         if self.device.type == "cpu":
             if ray.get_gpu_ids():
                 log.warning("Ray assigned a GPU, but torch %s cannot use it; running on CPU", torch.__version__)
@@ -52,7 +51,8 @@ class TargetActor(_Shell):
 
     def load(self, pair: Pair) -> None:
         self._workers = Workers.load(pair, self.device, self._ranks, with_drafter=pair.config.placement == "fused")
-        self._launched: tuple[Callable[[], Packed | None], PendingResult] | None = None
+        self._launched: deque[tuple[Callable[[], Packed], PendingResult]] = deque()
+        self._collected: list[PendingResult] = []
 
     def memory(self) -> list[MemoryReport]:
         return self._workers.memory()
@@ -64,27 +64,39 @@ class TargetActor(_Shell):
         """A step with no drafter actor."""
         return self._workers.submit(plan)()
 
-    def verify(self, plan: StepPlan, tree: Packed | None) -> tuple[Packed | None, StepResult | None]:
+    def verify(self, plan: StepPlan, tree: Packed | None) -> tuple[Packed, StepResult]:
         """A step with a drafter actor. The two results are separate objects, so the router reads only the second."""
-        self.launch(plan, tree)
-        return self.collect(plan)
+        result, features = self._start(plan, tree)
+        assert features is not None
+        return pack_features(features)(), result()
 
     def follow(self, plan: StepPlan, tree: Packed | None) -> None:
-        """`verify` on a rank other than 0, whose results are the same and are not needed."""
-        self.verify(plan, tree)
-
-    def launch(self, plan: StepPlan, tree: Packed | None) -> None:
-        """The first half of `verify`, which does not wait for the device. An empty plan does nothing."""
+        """A step on a rank other than 0, whose results are the same and are not needed."""
         if plan.spans or plan.slots:
-            result, features = self._workers.target.step(
-                plan, self._inbox.tree(tree) if tree is not None and plan.nodes > 1 else None
-            )
-            self._launched = pack_features(features) if features else lambda: None, result
+            self._start(plan, tree)
 
-    def collect(self, _: StepPlan) -> tuple[Packed | None, StepResult | None]:
-        """The second half, for the step launched last. A graph's every node needs an input."""
-        launched, self._launched = self._launched, None
-        return (launched[0](), launched[1]()) if launched else (None, None)
+    def collect(self, plan: StepPlan) -> Packed | list[Packed]:
+        """Wait for the launched steps that `plan`'s draft depends on, and give their features."""
+        features = []
+        while len(self._launched) > plan.overlaps:
+            wait, result = self._launched.popleft()
+            features.append(wait())
+            self._collected.append(result)
+        return features[0] if len(features) == 1 else features  # Ray would pickle a list
+
+    def launch(self, plan: StepPlan, tree: Packed | None) -> list[StepResult]:
+        """Queue a step, unless the plan is empty. Then, while the device works, give the collected steps' results."""
+        if plan.spans or plan.slots:
+            result, features = self._start(plan, tree)
+            assert features is not None
+            self._launched.append((pack_features(features), result))
+        collected, self._collected = self._collected, []
+        return [result() for result in collected]
+
+    def _start(self, plan: StepPlan, tree: Packed | None) -> tuple[PendingResult, Features | None]:
+        if tree is None or plan.nodes < 2:
+            return self._workers.target.step(plan, None)
+        return self._workers.target.step(plan, unpack_tree(tree, plan.nodes, self.device))
 
 
 class DrafterActor(_Shell):
@@ -97,9 +109,10 @@ class DrafterActor(_Shell):
     def allocate(self, size: CacheSize) -> None:
         self._worker.allocate(size)
 
-    def draft(self, plan: StepPlan, features: Packed | None) -> Packed | None:
-        """`features` are those of the step before `plan`."""
-        if features is not None:
-            self._worker.absorb(self._inbox.features(features))
+    def draft(self, plan: StepPlan, *features: Packed | list[Packed]) -> Packed | None:
+        """`features` are those of earlier steps that it has not had yet."""
+        for item in features:
+            for packed in item if isinstance(item, list) else [item]:
+                self._worker.absorb(unpack_features(packed, self._worker))
         tree = self._worker.step(plan)
         return None if tree is None else pack_tree(tree)

@@ -1,18 +1,22 @@
 """The tree-verify loop, batched over all requests. It knows nothing of Ray or HTTP and touches no tensor."""
 
+import logging
 import time
 from collections import deque
 
 from .config import EngineConfig
 from .errors import RequestError
 from .executor import Executor, LocalExecutor, Workers
+from .messages import PendingResult
 from .pair import resolve
 from .request import Delta, Request, RequestLimits
 from .scheduler import Scheduler, Step
 from .shapes import round_shapes
 from .tree_size import TreeSizer
 from .warm_up import time_rounds, warm_prefill
-from .workers.target import PendingResult
+
+_ROUNDS_TO_JUDGE, _USELESS_BELOW = 48, 1.15
+log = logging.getLogger(__name__)
 
 
 class Engine:
@@ -29,17 +33,18 @@ class Engine:
             pair.config.model,
         )
         warm_prefill(executor)
-        self._sizer = sizer = TreeSizer(shapes, time_rounds(executor, shapes) if len(shapes.batches) > 1 else {})
+        self._sizer = sizer = TreeSizer(shapes, time_rounds(executor, shapes) if len(shapes.choices) > 1 else {})
         self._scheduler = Scheduler(pair, self.limits, executor.size.pages, shapes, sizer)
         self._in_flight: deque[tuple[Step, PendingResult]] = deque()
         self._round_ended: float | None = None  # set only while rounds follow each other
+        self._drafted: list[int] | None = []  # the tokens of the first rounds with a draft
 
     @property
     def busy(self) -> bool:
         return bool(len(self._scheduler) or self._in_flight)
 
     def counts(self) -> dict[str, int]:
-        """Running and waiting requests, free cache pages, and rounds and preemptions so far."""
+        """Running and waiting requests, cache pages and free ones, free slots, and rounds and preemptions so far."""
         return self._scheduler.counts()
 
     def add(self, request: Request) -> None:
@@ -64,9 +69,26 @@ class Engine:
         step, result = self._in_flight.popleft()
         plan, outcome, now = step.plan, result(), time.perf_counter()
         if plan.nodes:
-            self._sizer.observe(plan.nodes, [path for path in outcome.paths if path])
+            paths = [path for seat, path in zip(step.seats, outcome.paths, strict=False) if path and not seat.nodes]
+            if plan.nodes > 1 and paths:
+                self._sizer.observe(plan.nodes, paths)
+                self._judge_drafter(paths)
             if self._round_ended:
                 self._sizer.observe_time(len(plan.slots), plan.nodes, now - self._round_ended)
         deltas = self._scheduler.record(step, outcome)
         self._round_ended = now if plan.nodes and len(self._scheduler) else None
         return deltas
+
+    def _judge_drafter(self, paths: list[list[int]]) -> None:
+        """A wrong drafter leaves the text right, so nothing else would show it."""
+        if self._drafted is None:
+            return
+        self._drafted += map(len, paths)
+        if len(self._drafted) >= _ROUNDS_TO_JUDGE:
+            mean, self._drafted = sum(self._drafted) / len(self._drafted), None
+            if mean < _USELESS_BELOW and self._executor.pair.config.load_format != "dummy":
+                log.warning(
+                    "the drafter gives only %.2f tokens a round, so it is probably not this model's or has wrong taps; "
+                    "the text is unaffected. Run `coppice doctor` with the same --model and --drafter",
+                    mean,
+                )

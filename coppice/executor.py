@@ -1,7 +1,7 @@
 """The one seam between the engine and the workers."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import torch
@@ -10,11 +10,13 @@ from coppice_kernels.layouts import PAGE_SIZE
 
 from .devices import choose_device
 from .errors import ConfigError
-from .messages import CacheSize, MemoryReport, StepPlan
+from .messages import CacheSize, MemoryReport, PendingResult, StepPlan
 from .models.shards import Ranks
 from .pair import Pair
 from .workers.drafter import DrafterWorker
-from .workers.target import PendingResult, TargetWorker
+from .workers.target import TargetWorker
+
+_LEAST_CACHED_CONTEXTS = 4  # so that one conversation does not evict another while memory lies unused
 
 
 class Executor(Protocol):
@@ -39,7 +41,8 @@ def size_cache(pair: Pair, reports: Sequence[MemoryReport]) -> CacheSize:
         for group in by_device.values()
     )
     length = config.max_model_len or pair.target.max_positions
-    pages = config.num_gpu_blocks_override or max(min(fitting, config.max_num_seqs * -(-length // PAGE_SIZE)), 0)
+    useful = max(config.max_num_seqs, _LEAST_CACHED_CONTEXTS * config.enable_prefix_caching) * -(-length // PAGE_SIZE)
+    pages = config.num_gpu_blocks_override or max(min(fitting, useful), 0)
     if pages * PAGE_SIZE < (config.max_model_len or 1):
         fix = (
             "raise num_gpu_blocks_override"
@@ -61,14 +64,20 @@ class Workers:
 
     @classmethod
     def load(
-        cls, pair: Pair, device: torch.device | None = None, ranks: Ranks | None = None, *, with_drafter: bool = True
+        cls,
+        pair: Pair,
+        device: torch.device | None = None,
+        ranks: Ranks | None = None,
+        *,
+        with_drafter: bool = True,
+        make_target: Callable[..., TargetWorker] = TargetWorker,
     ) -> "Workers":
         """With several ranks, the drafter is rank 0's."""
         if ranks is None and pair.config.tensor_parallel_size > 1:
             raise ConfigError(
                 "tensor_parallel_size above 1 runs on Ray actors; use `coppice serve` or `coppice generate`"
             )
-        target = TargetWorker(pair, device or choose_device(pair.config), ranks)
+        target = make_target(pair, device or choose_device(pair.config), ranks)
         if not (with_drafter and pair.drafter) or target.ranks.rank:
             return cls(target, None)
         return cls(
@@ -91,7 +100,7 @@ class Workers:
             tree = self.target.integers(len(plan.slots), 3, plan.nodes) if tree is None else tree.contiguous()
             self.target.ranks.broadcast(tree)
         result, features = self.target.step(plan, tree)
-        if self.drafter and features:
+        if self.drafter and features is not None:
             self.drafter.absorb(features)
         return result
 

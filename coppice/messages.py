@@ -1,21 +1,26 @@
 """What passes between the engine and the workers. Layouts are those of `coppice_kernels.layouts`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor
 
-from .request import SamplingParams
+from .request import Logprobs, SamplingParams
 
 
 class Admission(NamedTuple):
-    """A sequence takes a slot, with nothing cached."""
+    """A sequence takes a slot. Its first span starts where its cached prefix ends."""
 
     slot: int
     sampling: SamplingParams
     seed: int
     stop_tokens: frozenset[int]
     tokens_left: int
+    prompt_length: int = 0  # what lies beyond it is output from before a preemption or a failure
+    tokens: tuple[int, ...] = ()  # all so far, if penalties or a constraint need them
+    snapshot: int | None = None  # the slot that holds the cached prefix's recurrent state
+    trace: bool = False
 
 
 class Grant(NamedTuple):
@@ -42,24 +47,30 @@ class StepPlan:
     admissions: tuple[Admission, ...] = ()
     grants: tuple[Grant, ...] = ()
     spans: tuple[Span, ...] = ()
+    save: tuple[int, int] | None = None  # after the spans, a slot's recurrent state is copied to a snapshot's slot
     slots: tuple[int, ...] = ()
     nodes: int = 0
+    overlaps: bool = False  # the step before is a round of other slots, so drafting need not wait for it
+
+
+class Details(NamedTuple):
+    logprobs: list[Logprobs] | None = None
+    tree: list[list[int]] | None = None  # tokens, parents
+    broken: bool = False  # the grammar could not go on
 
 
 class StepResult(NamedTuple):
-    """One entry for each last span, or for each slot of a round."""
+    """One entry for each span, or for each slot of a round. Only a last span has a token."""
 
     tokens: list[list[int]]
     paths: list[list[int]]  # the accepted nodes of a round, the root first
+    details: dict[int, Details] | None = None  # by entry, for requests that want any
 
 
-class Features(NamedTuple):
-    """The rows that a step committed, from which the drafter makes its context."""
-
-    hidden: Tensor  # [rows, taps * hidden_size]
-    places: Tensor  # [2, rows] positions, then cache locations (-1 for padding)
-    heads: Tensor  # [sequences, 3] slot, length, anchor
-    graphed: bool  # whether it has one of the fixed shapes
+PendingResult = Callable[[], StepResult]
+# The rows that a step committed, from which the drafter makes its context: int32, with each row's column of `places`
+# and then the bits of its tapped hidden states. Being one tensor, it takes one copy.
+Features = Tensor
 
 
 class MemoryReport(NamedTuple):

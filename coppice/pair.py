@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from .config import DEFAULT_MODEL, EngineConfig
-from .errors import ConfigError
+from .errors import ConfigError, RequestError
 from .models.decoder import Target
 from .models.dflash import DFlash
 from .models.drafter_spec import DrafterSpec, misfit, read_drafter
@@ -28,6 +28,13 @@ class Pair:
     @property
     def taps(self) -> tuple[int, ...]:
         return self.drafter.taps if self.drafter else ()
+
+    @property
+    def snapshot_slots(self) -> range:
+        """Where a hybrid's prefix cache keeps recurrent states: after the sequences' slots and the null slot."""
+        config = self.config
+        count = config.prefix_snapshots if config.enable_prefix_caching and self.target.stack.delta else 0
+        return range(config.max_num_seqs + 1, config.max_num_seqs + 1 + count)
 
     def path_width(self, nodes: int) -> int:
         """The most tokens that a round of this size can give a sequence."""
@@ -91,6 +98,9 @@ def default_sampling(config: EngineConfig) -> SamplingParams:
     """What the model's generation_config.json recommends; otherwise its own distribution, as in OpenAI's API."""
     path = _folder("model", config.model) / "generation_config.json"
     file = ConfigFile(path, None if path.exists() else {})
-    return SamplingParams(
-        temperature=file.get("temperature", 1.0), top_k=max(file.get("top_k", 0), 0), top_p=file.get("top_p", 1.0)
-    )
+    names = ("temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
+    values = {"temperature": 1.0} | {name: file.get(name) for name in names if file.get(name) is not None}
+    try:
+        return SamplingParams(top_k=max(file.get("top_k", 0), 0), **values)  # type: ignore[arg-type]
+    except RequestError as error:
+        raise file.refuse(error.field, error.message) from None

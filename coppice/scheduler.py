@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from coppice_kernels.layouts import PAGE_SIZE
 
-from .messages import Admission, Grant, Span, StepPlan, StepResult
+from .messages import Admission, Details, Grant, Span, StepPlan, StepResult
+from .pages import Keys, Pages
 from .pair import Pair
-from .request import Delta, FinishReason, Request, RequestLimits
+from .request import Delta, FinishReason, Request, RequestLimits, Tree
 from .shapes import Shapes
 from .tree_size import TreeSizer
 
@@ -18,6 +19,7 @@ from .tree_size import TreeSizer
 class _Sequence:
     request: Request
     tokens: list[int]  # the prompt, and the output reported so far
+    keys: Keys
     limit: int  # on len(tokens)
     seed: int
     stop_tokens: frozenset[int]
@@ -29,12 +31,18 @@ class _Seat:
 
     sequence: _Sequence
     slot: int
-    prompt: list[int]  # what is prefilled: after a preemption, the earlier output too
-    prefilled: int = 0
-    pages: list[int] = field(default_factory=list)
+    prompt_length: int  # what is prefilled: after a preemption, the earlier output too
+    cached: int
+    prefilled: int
+    pages: list[int]
+    cuts: list[int] = field(default_factory=list)  # where recurrent state is still to be saved, falling
     least_owed: int = 0  # tokens that steps in flight will bring, unless it stops
     most_owed: int = 0
     last_round: int = 0
+
+    @property
+    def nodes(self) -> int | None:
+        return self.sequence.request.sampling.tree_nodes
 
 
 class Step(NamedTuple):
@@ -42,12 +50,16 @@ class Step(NamedTuple):
     seats: list[_Seat]  # those that the result will have an entry for
 
 
+def _pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_SIZE)
+
+
 class Scheduler:
     """Plans may run ahead of results. Steps execute in order, so a freed slot or page can be reused at once."""
 
     def __init__(self, pair: Pair, limits: RequestLimits, pages: int, shapes: Shapes, sizer: TreeSizer) -> None:
         self._pair, self._limits, self._shapes, self._sizer = pair, limits, shapes, sizer
-        self._free_pages = list(reversed(range(pages)))
+        self._pages = Pages(pages, pair.snapshot_slots if pair.target.stack.delta else None)
         self._free_slots = list(reversed(range(pair.config.max_num_seqs)))
         self._waiting: deque[_Sequence] = deque()
         self._seats: dict[str, _Seat] = {}  # oldest first
@@ -65,16 +77,19 @@ class Scheduler:
         return {
             "running": len(self._seats),
             "waiting": len(self._waiting),
-            "free_pages": len(self._free_pages),
+            "pages": self._pages.count,
+            "free_pages": self._pages.free,
+            "free_slots": len(self._free_slots),
             "rounds": self._rounds,
             "preemptions": self._preemptions,
         }
 
     def add(self, request: Request) -> None:
-        prompt, sampling = request.prompt_token_ids, request.sampling
-        limit = len(prompt) + sampling.max_tokens if sampling.max_tokens else self._limits.max_model_len
+        tokens, sampling = list(request.prompt_token_ids), request.sampling
+        limit = len(tokens) + sampling.max_tokens if sampling.max_tokens else self._limits.max_model_len
         seed = secrets.randbits(63) if sampling.seed is None else sampling.seed % 2**63
-        self._waiting.append(_Sequence(request, list(prompt), limit, seed, self._limits.stop_tokens(sampling)))
+        keys = Keys(tokens, request.cache_salt)
+        self._waiting.append(_Sequence(request, tokens, keys, limit, seed, self._limits.stop_tokens(sampling)))
         self._ids.add(request.id)
 
     def remove(self, request_id: str) -> None:
@@ -88,103 +103,155 @@ class Scheduler:
         """Prefills and rounds take turns, so that a long prompt stalls other streams for one chunk at a time."""
         turns = (self._round, self._prefill) if self._prefilled_last else (self._prefill, self._round)
         step = turns[0]() or turns[1]()
-        self._prefilled_last = bool(step and step.plan.spans)
+        if step:
+            self._prefilled_last = bool(step.plan.spans)
         return step
 
     def record(self, step: Step, result: StepResult) -> list[Delta]:
         deltas, nodes = [], step.plan.nodes
-        for seat, tokens in zip(step.seats, result.tokens, strict=False):
-            sequence = seat.sequence
-            if self._seats.get(sequence.request.id) is not seat:
+        for entry, (seat, tokens) in enumerate(zip(step.seats, result.tokens, strict=False)):
+            sequence, request = seat.sequence, seat.sequence.request
+            if self._seats.get(request.id) is not seat or not tokens:
                 continue
             seat.least_owed -= 1
             seat.most_owed -= self._pair.path_width(nodes) if nodes else 1
+            details, size = (result.details or {}).get(entry, Details()), min(nodes, seat.nodes or nodes)
+            tree = None
+            if details.tree:
+                drafts, parents = details.tree
+                tree = Tree([sequence.tokens[-1], *drafts[1:size]], parents[:size], result.paths[entry])
+            cached = seat.cached if len(sequence.tokens) == len(request.prompt_token_ids) else 0
             sequence.tokens += tokens
             reason: FinishReason | None = None
-            if tokens[-1] in sequence.stop_tokens:
+            if details.broken:
+                reason = "error"
+            elif tokens[-1] in sequence.stop_tokens:
                 reason = "stop"
             elif len(sequence.tokens) >= sequence.limit:
                 reason = "length"
             if reason:
-                self.remove(sequence.request.id)
-            deltas.append(Delta(sequence.request.id, tokens, reason, nodes))
+                self.remove(request.id)
+            deltas.append(Delta(request.id, tokens, reason, size, cached, details.logprobs, tree))
         return deltas
 
+    def _keys(self, sequence: _Sequence, length: int) -> list[bytes]:
+        return sequence.keys.upto(length) if self._pair.config.enable_prefix_caching else []
+
     def _unseat(self, seat: _Seat) -> None:
-        del self._seats[seat.sequence.request.id]
+        """A hybrid's output is not offered for reuse, since no snapshot covers it."""
+        sequence = seat.sequence
+        answered = seat.prefilled == seat.prompt_length and not self._pages.recurrent
+        self._pages.publish(self._keys(sequence, len(sequence.tokens) - 1 if answered else seat.prefilled), seat.pages)
+        self._pages.release(seat.pages)
         self._free_slots.append(seat.slot)
-        self._free_pages += reversed(seat.pages)
+        del self._seats[sequence.request.id]
 
-    def _grant(self, seat: _Seat, count: int) -> Grant:
-        grant = Grant(seat.slot, len(seat.pages), [self._free_pages.pop() for _ in range(count)])
-        seat.pages += grant.pages
-        return grant
-
-    def _prefill(self) -> Step | None:
-        budget = self._pair.config.max_num_batched_tokens
-        admissions, grants, spans, finishing = [], [], [], []
-        begun = deque(seat for seat in self._seats.values() if seat.prefilled < len(seat.prompt))
-        while budget:
-            if begun:
-                seat = begun.popleft()
-            elif self._can_admit():
-                sequence = self._waiting.popleft()
-                seat = self._seats[sequence.request.id] = _Seat(sequence, self._free_slots.pop(), list(sequence.tokens))
-                left = sequence.limit - len(seat.prompt)
-                admissions.append(
-                    Admission(seat.slot, sequence.request.sampling, sequence.seed, sequence.stop_tokens, left)
-                )
-                grants.append(self._grant(seat, -(-len(seat.prompt) // PAGE_SIZE)))
-            else:
-                break
-            start, seat.prefilled = seat.prefilled, min(seat.prefilled + budget, len(seat.prompt))
-            budget -= seat.prefilled - start
-            spans.append(
-                Span(seat.slot, start, seat.prompt[start : seat.prefilled], seat.prefilled == len(seat.prompt))
-            )
-            if spans[-1].last:
-                seat.least_owed = seat.most_owed = 1
-                finishing.append(seat)
-        return Step(StepPlan(tuple(admissions), tuple(grants), tuple(spans)), finishing) if spans else None
-
-    def _can_admit(self) -> bool:
+    def _admit(self) -> tuple[_Seat, Admission] | None:
         """A page is kept back for each running sequence, so that a newcomer is not preempted straight away."""
         if not (self._waiting and self._free_slots):
-            return False
-        return -(-len(self._waiting[0].tokens) // PAGE_SIZE) + len(self._seats) <= len(self._free_pages)
+            return None
+        sequence = self._waiting[0]
+        request, length = sequence.request, len(sequence.tokens)
+        keys = self._keys(sequence, length - 1)  # the last token is always fed, for its logits
+        hit = self._pages.find(keys)
+        if _pages_for(length) - self._pages.in_use(hit.pages) + len(self._seats) > self._pages.free:
+            return None
+        self._pages.hold(hit.pages)
+        pages, cached = hit.pages + self._pages.take(_pages_for(length) - len(hit.pages)), len(hit.pages) * PAGE_SIZE
+        seat = _Seat(self._waiting.popleft(), self._free_slots.pop(), length, cached, cached, pages)
+        self._seats[request.id] = seat
+        if self._pages.recurrent:
+            # Where the next turn will resume, and where this prompt parts from one seen before.
+            stable = min((request.stable_tokens or length) // PAGE_SIZE, len(keys))
+            ends = sorted({len(hit.pages), hit.matched, stable} - {0}, reverse=True)
+            seat.cuts = [
+                end * PAGE_SIZE for end in ends if not self._pages.keep_snapshot(keys[end - 1]) and end > len(hit.pages)
+            ]
+        sampling = request.sampling
+        return seat, Admission(
+            seat.slot,
+            sampling,
+            sequence.seed,
+            sequence.stop_tokens,
+            sequence.limit - length,
+            prompt_length=len(request.prompt_token_ids) - request.resumed_tokens,
+            tokens=tuple(sequence.tokens) if sampling.penalised or sampling.constrained else (),
+            snapshot=hit.snapshot,
+            trace=request.trace,
+        )
+
+    def _prefill(self) -> Step | None:
+        budget, save = self._pair.config.max_num_batched_tokens, None
+        admissions, grants, spans, seats = [], [], [], []
+        begun = deque(seat for seat in self._seats.values() if seat.prefilled < seat.prompt_length)
+        # A snapshot ends the step, so that whoever waits with the same prefix is admitted after it exists.
+        while budget and not save:
+            if begun:
+                seat = begun.popleft()
+            elif admitted := self._admit():
+                seat = admitted[0]
+                admissions.append(admitted[1])
+                grants.append(Grant(seat.slot, 0, list(seat.pages)))
+            else:
+                break
+            start, end = seat.prefilled, min(seat.prefilled + budget, seat.prompt_length, *seat.cuts[-1:])
+            seat.prefilled, budget = end, budget - (end - start)
+            spans.append(Span(seat.slot, start, seat.sequence.tokens[start:end], end == seat.prompt_length))
+            seats.append(seat)
+            if spans[-1].last:
+                seat.least_owed = seat.most_owed = 1
+            elif end in seat.cuts:
+                save = seat.slot, self._pages.new_snapshot(self._keys(seat.sequence, seat.cuts.pop())[-1])
+        for seat in seats:
+            self._pages.publish(self._keys(seat.sequence, seat.prefilled), seat.pages)
+        return Step(StepPlan(tuple(admissions), tuple(grants), tuple(spans), save), seats) if spans else None
+
+    def _choose(self, seats: list[_Seat]) -> tuple[list[_Seat], int]:
+        """Who is in the round, and its tree size. A request that set a smaller size uses a leading part of the tree."""
+        if self._pair.config.alternate_groups and len(seats) > 1:
+            rested = [seat for seat in seats if seat.last_round < self._rounds] or seats
+            seats = sorted(rested, key=lambda seat: seat.last_round)[: -(-len(seats) // 2)]
+        wanted = max(seat.nodes or 1 for seat in seats)
+        if any(seat.nodes is None for seat in seats):
+            wanted = max(wanted, self._sizer.choose(len(seats)))
+        nodes = next(size for size in self._shapes.batches if size >= wanted)
+        if (batch := self._shapes.padded(len(seats), nodes)) < len(seats):
+            seats = sorted(seats, key=lambda seat: seat.last_round)[:batch]
+        return seats, nodes
 
     def _round(self) -> Step | None:
         while True:
             seats = [
                 seat
                 for seat in self._seats.values()
-                if seat.prefilled == len(seat.prompt)
+                if seat.prefilled == seat.prompt_length
                 and len(seat.sequence.tokens) + seat.least_owed < seat.sequence.limit
             ]
             if not seats:
                 return None
-            nodes = self._sizer.choose(len(seats))
-            batch, width = self._shapes.padded(len(seats), nodes), self._pair.path_width(nodes)
-            if batch < len(seats):
-                seats = sorted(seats, key=lambda seat: seat.last_round)[:batch]
+            seats, nodes = self._choose(seats)
+            width = self._pair.path_width(nodes)
             # The newest token is never in the cache.
             reaches = (
                 min(len(seat.sequence.tokens) + seat.most_owed + width, seat.sequence.limit) - 1 for seat in seats
             )
-            needs = [
-                max(-(-reach // PAGE_SIZE) - len(seat.pages), 0) for reach, seat in zip(reaches, seats, strict=True)
-            ]
-            if sum(needs) <= len(self._free_pages):
+            needs = [max(_pages_for(reach) - len(seat.pages), 0) for reach, seat in zip(reaches, seats, strict=True)]
+            if sum(needs) <= self._pages.free:
                 break
             newest = next(reversed(self._seats.values()))
             self._unseat(newest)
             self._waiting.appendleft(newest.sequence)
             self._preemptions += 1
+        overlaps = not self._prefilled_last and all(seat.last_round < self._rounds for seat in seats)
         self._rounds += 1
-        for seat in seats:
+        grants = []
+        for seat, need in zip(seats, needs, strict=True):
             seat.least_owed += 1
             seat.most_owed += width
             seat.last_round = self._rounds
-        grants = tuple(self._grant(seat, need) for seat, need in zip(seats, needs, strict=True) if need)
-        slots = (*(seat.slot for seat in seats), *[self._pair.config.max_num_seqs] * (batch - len(seats)))
-        return Step(StepPlan(grants=grants, slots=slots, nodes=nodes), seats)
+            if need:
+                grants.append(Grant(seat.slot, len(seat.pages), self._pages.take(need)))
+                seat.pages += grants[-1].pages
+        padding = [self._pair.config.max_num_seqs] * (self._shapes.padded(len(seats), nodes) - len(seats))
+        slots = (*(seat.slot for seat in seats), *padding)
+        return Step(StepPlan(grants=tuple(grants), slots=slots, nodes=nodes, overlaps=overlaps), seats)

@@ -18,6 +18,7 @@ _MOST_AUTO_ROWS_ON_CPU = 32  # a CPU is bound by arithmetic well before this
 @dataclass(frozen=True)
 class Shapes:
     batches: dict[int, tuple[int, ...]]  # for each tree size, rising: its batch sizes, rising
+    choices: tuple[int, ...]  # the sizes that the engine picks from; a request can ask for 1 in any case
     prefills: tuple[int, ...]  # a lone span is padded to one of these, since launching costs more than its work
 
     def __iter__(self) -> Iterator[tuple[int, int]]:
@@ -55,8 +56,8 @@ def round_shapes(pair: Pair, on_gpu: bool) -> Shapes:
         rows = min(rows, _MOST_AUTO_ROWS_ON_CPU)
     steps = sorted({1, *(base << shift for base in (2, 3) for shift in range(12))})
     batches = {}
-    for nodes in sizes:
+    for nodes in sorted({1, *sizes}):
         most = sequences if nodes == 1 else min(sequences, max(rows // nodes, len(sizes) == 1))
         if most:
             batches[nodes] = (*(batch for batch in steps if batch < most), most)
-    return Shapes(batches, _SHORT_PREFILLS if on_gpu else ())
+    return Shapes(batches, tuple(nodes for nodes in sizes if nodes in batches), _SHORT_PREFILLS if on_gpu else ())

@@ -24,7 +24,7 @@ class TreeSizer:
     """
 
     def __init__(self, shapes: Shapes, seconds: Mapping[tuple[int, int], float]) -> None:
-        self._shapes, self._seconds, self._sizes = shapes, dict(seconds), list(shapes.batches)
+        self._shapes, self._seconds, self._sizes = shapes, dict(seconds), list(shapes.choices)
         self._at_start = seconds
         self._extra = 0.0  # what rounds now take beyond their entries: long contexts, a busy host
         self._last_shape = (0, 0)

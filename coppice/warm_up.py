@@ -19,9 +19,10 @@ _TIMED_ROUNDS = 3
 def prefill_plans(pair: Pair, size: CacheSize) -> Iterator[StepPlan]:
     """The longest goes first, which shows at once whether memory suffices. Slot 0 and the pages are still free."""
     longest = min(pair.config.max_num_batched_tokens, size.max_model_len)
-    for length in (longest, 1):
+    plain, adjusted = SamplingParams(), SamplingParams(temperature=1, top_p=0.5, logit_bias={0: 0})
+    for length, sampling in ((longest, plain), (1, adjusted), (1, plain)):
         yield StepPlan(
-            admissions=(Admission(0, SamplingParams(), 0, frozenset(), 1),),
+            admissions=(Admission(0, sampling, 0, frozenset(), 1),),
             grants=(Grant(0, 0, list(range(-(-length // PAGE_SIZE)))),),
             spans=(Span(0, 0, [0] * length, last=True),),
         )

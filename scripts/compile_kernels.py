@@ -17,8 +17,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from coppice import EngineConfig, SamplingParams
+from coppice.bench.forced import LoneRank
 from coppice.messages import Admission, CacheSize, Span, StepPlan
-from coppice.models.shards import Ranks
 from coppice.pair import resolve
 from coppice.warm_up import prefill_plans
 from coppice.workers.drafter import DrafterWorker
@@ -31,16 +31,6 @@ CARDS = {
     "sm_90": hardware.Hardware(multiprocessors=132, shared_bytes=232_448),  # H100
     "sm_120": hardware.Hardware(multiprocessors=188, shared_bytes=101_376),  # RTX PRO 6000
 }
-
-
-class LoneRank(Ranks):
-    """One rank's shapes, with no peers."""
-
-    def sum(self, x: torch.Tensor) -> torch.Tensor:
-        return x
-
-    def gather(self, x: torch.Tensor) -> torch.Tensor:
-        return torch.cat([x] * self.size, dim=-1)
 
 
 def compile_instead_of_launching(card: str) -> dict[str, Any]:
@@ -84,17 +74,16 @@ def main() -> int:
 
     def step(plan: StepPlan) -> None:
         _, features = target.step(plan, drafter.step(plan))
-        assert features
+        assert features is not None
         drafter.absorb(features)
 
-    for plan in (
-        *(StepPlan(slots=(0,) * batch, nodes=nodes) for batch, nodes in target.shapes),
-        *prefill_plans(pair, size),
-    ):
+    for plan in prefill_plans(pair, size):
         step(plan)
+        for batch, nodes in target.shapes if len(plan.spans[0].tokens) == 1 else ():  # with each kind of ending
+            step(StepPlan(slots=(0,) * batch, nodes=nodes))
     at_start = set(compiled)
     for lengths in ([2], [16], [17, 1], [1, 1, 1], [64, 3, 130, 7, 1], [401], [300, 300]):
-        admissions = tuple(Admission(0, SamplingParams(temperature=1), 0, frozenset(), 1) for _ in lengths)
+        admissions = tuple(Admission(0, SamplingParams(temperature=1, logprobs=1), 0, frozenset(), 1) for _ in lengths)
         step(StepPlan(admissions, spans=tuple(Span(0, 33, [0] * length, last=True) for length in lengths)))
 
     limit = CARDS[flags.card].shared_bytes

@@ -13,12 +13,13 @@ class OracleWorkers(Workers):
     """Replaces each tree by one that holds the true continuation, with wrong branches mixed in unless it is a chain."""
 
     def know(self, texts):
-        self.texts, self.prompts, self.heads, self.random = texts, {}, {}, random.Random(0)
+        self.texts, self.fitting, self.heads, self.random = texts, {}, {}, random.Random(0)
         return self
 
     def submit(self, plan):
-        for span in plan.spans:
-            self.prompts[span.slot] = self.prompts.get(span.slot, [])[: span.start] + span.tokens
+        self.fitting |= {admission.slot: self.texts for admission in plan.admissions}
+        for slot, start, tokens, _ in plan.spans:
+            self.fitting[slot] = [text for text in self.fitting[slot] if text[start : start + len(tokens)] == tokens]
         trees = [self._tree(slot, plan.nodes) for slot in plan.slots]
         result, features = self.target.step(plan, torch.tensor(trees, dtype=torch.int32).mT if trees else None)
         if self.drafter:
@@ -28,8 +29,7 @@ class OracleWorkers(Workers):
         return result
 
     def _tree(self, slot, size):
-        pair, prompt = self.target.pair, self.prompts.get(slot, [])
-        text = next((text for text in self.texts if prompt and text[: len(prompt)] == prompt), [])
+        pair, text = self.target.pair, next(iter(self.fitting.get(slot, [])), [])
         deepest = pair.path_width(size) - 1
         truth = (text[self.heads.get(slot, 0) + 1 :] + [0] * deepest)[:deepest]
         kinds = [True] * deepest + [False] * (size - 1 - deepest)
@@ -68,9 +68,9 @@ def accepted_logits(config, prompt, drafts, count):
     target, draw, submit = workers.target, workers.target.draw_nodes, workers.submit
     seen, rows = torch.zeros(config.tree_nodes, target.pair.target.stack.vocab_size, device=target.device), []
 
-    def spying_draw(hidden, nodes):
+    def spying_draw(hidden, *rest):
         seen.copy_(target.model.vocabulary.logits(hidden))  # captured along with the round
-        return draw(hidden, nodes)
+        return draw(hidden, *rest)
 
     def spying_submit(plan):
         result = submit(plan)

@@ -4,17 +4,21 @@ import json
 import os
 import signal
 import sys
+import time
 from dataclasses import replace
 
 import ray
 from ray import serve
 
+import actors.executor
 from actors.executor import RayExecutor
 from actors.faults import StalledError
 from actors.placement import place
+from actors.shells import TargetActor
 from coppice import Engine, SamplingParams, generate
 from coppice.pair import resolve
 
+from .servers import is_alive, wait_for
 from .test_parity import PROMPTS, config
 
 
@@ -59,13 +63,17 @@ def traffic():
 def mixed_paths():
     """Plans that run ahead, as on a GPU, with long prompts going round the Compiled Graph and short ones through it."""
     results = {}
-    for placement_name in ("split", "fused"):
-        settings = replace(config(tree_nodes=64, device="cpu", max_num_batched_tokens=8), placement=placement_name)
+    for name, changes in (
+        ("split", {}),
+        ("fused", {"placement": "fused"}),
+        ("alternating", {"alternate_groups": True}),
+    ):
+        settings = replace(config(tree_nodes=64, device="cpu", max_num_batched_tokens=8), **changes)
         placement = place(settings, 0)
         executor = RayExecutor(resolve(settings), placement, ray.util.placement_group(placement.bundles))
         executor.lookahead, executor._transport._most_tokens = executor._transport.lookahead, 6
         done = generate(Engine(settings, _executor=executor), PROMPTS * 2, SamplingParams(max_tokens=48), 2)
-        results[placement_name] = [(d.token_ids, d.tokens_per_round) for d in done]
+        results[name] = [(d.token_ids, d.tokens_per_round) for d in done]
     return results
 
 
@@ -89,6 +97,25 @@ def stalled_rank():
         finally:
             os.kill(pid, signal.SIGKILL)
     return results
+
+
+class _Absent(TargetActor):
+    def join(self, config, rank, meeting_file):
+        return time.sleep(600) if rank else super().join(config, rank, meeting_file)
+
+
+def absent_rank():
+    """The error when rank 1 never joins, and whether the actors' processes then end."""
+    actors.executor.TargetActor, before = _Absent, set(ray._private.state.actors())
+    settings = config(device="cpu", tensor_parallel_size=2, placement="fused", step_timeout=3)
+    placement = place(settings, 0)
+    try:
+        RayExecutor(resolve(settings), placement, ray.util.placement_group(placement.bundles))
+    except StalledError as error:
+        message = str(error)
+    pids = [actor["Pid"] for name, actor in ray._private.state.actors().items() if name not in before]
+    wait_for(lambda: not any(map(is_alive, pids)), "the ranks to end", 30)
+    return message, len(pids)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from coppice_kernels import fused, reference
-from coppice_kernels.layouts import PAGE_SIZE, DeltaGates, DeltaStash
+from coppice_kernels.layouts import PAGE_SIZE, Adjustments, DeltaGates, DeltaStash
 
 from .checkpoints import DEVICE
 
@@ -293,6 +293,7 @@ def test_sample(scale, ties):
         (1, 0, 1e-9),
         (1, VOCABULARY, 1),
     ]
+    kinds = [(*kind, 0) for kind in kinds] + [(1, 0, 1, 0.3), (0.7, 20, 0.9, 0.8), (0, 0, 1, 0.5)]
     settings = torch.tensor(kinds * (20 if GPU else 1), dtype=torch.float32, device=DEVICE)
     logits = distinct_logits(len(settings), VOCABULARY, scale)
     if ties:
@@ -329,8 +330,27 @@ def test_lay_out_and_accept(nodes):
             drawn[b, parent] = token if random.random() < 0.9 else drawn[b, parent]
     stops = ints([[2 if slot % 3 == 0 else -1] + [-1] * 31 for slot in range(batch + 1)])
     pages = torch.randperm(2 * batch + 2, device=DEVICE).int().view(-1, 2)
-    accepted = check("accept", tree, rows.mask, drawn.flatten(), slots, cursor, stops, pages, width)
+    sizes = ints([3 if slot % 4 == 1 else nodes for slot in range(batch + 1)])
+    accepted = check("accept", tree, rows.mask, drawn.flatten(), slots, cursor, stops, sizes, pages, width)
     assert accepted.report[:, 0].max() >= min(nodes, 4)
+
+
+@pytest.mark.parametrize(("nodes", "first_id"), [(1, 0), (21, 0), (21, 40)])
+def test_adjust(nodes, first_id):
+    # Tables, the three penalties, the first position for a stop token, a mask.
+    kinds = [(0, 0, 0, 1, 0, 0), (1, 1.5, 0.5, 1.3, 0, 0), (1, -1, 0, 0.8, 13, 1), (0, 0, 0, 1, 99, 1)]
+    tree, slots = random_trees(4, nodes), ints([2, 0, 3, 1])
+    tree[:, 0] = torch.randint(36, 44, (4, nodes))  # paths repeat tokens, some of them another rank's
+    rows = reference.lay_out_tree(tree, slots, ints([(10, 41, 9)] * 4), 15, 2)
+    held = Adjustments(
+        torch.tensor(kinds, dtype=torch.float32, device=DEVICE),
+        torch.randint(6, (4, VOCABULARY), device=DEVICE).int(),
+        randn(4, VOCABULARY),
+        ints([[42, 3, 4400] + [-1] * 29] * 4),
+    )
+    allowed = torch.randint(-(2**31), 2**31, (4 * nodes, VOCABULARY // 32 + 3), device=DEVICE).int()
+    arguments = 3 * randn(4 * nodes, VOCABULARY), rows, held, allowed, first_id
+    torch.testing.assert_close(fused.adjust(*arguments), reference.adjust(*arguments))
 
 
 @each_dtype

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from coppice import Engine, Request, SamplingParams
-from coppice.messages import CacheSize, StepResult
+from coppice.messages import CacheSize, StepPlan, StepResult
 from coppice.pair import resolve
 from coppice.shapes import Shapes
 from coppice.tree_size import TreeSizer
@@ -25,18 +25,24 @@ class Simulator:
 
     def __init__(self, pair, pages, lookahead, rng):
         self.pair, self.size, self.lookahead, self.rng = pair, CacheSize(pages, pages * PAGE_SIZE), lookahead, rng
-        self.memory, self.tables, self.slots = {}, {}, {}
+        self.memory, self.tables, self.slots, self.states, self.last = {}, {}, {}, {}, StepPlan()
 
     def submit(self, plan):
         for a in plan.admissions:
-            self.slots[a.slot], self.tables[a.slot] = {"length": 0, "left": a.tokens_left, "stops": a.stop_tokens}, []
+            self.slots[a.slot], self.tables[a.slot] = {"left": a.tokens_left, "stops": a.stop_tokens}, []
+            self.states[a.slot] = self.states[a.snapshot] if a.snapshot else ()
         for grant in plan.grants:
             self.tables[grant.slot][grant.first :] = grant.pages
         tokens = []
         for span in plan.spans:
-            assert span.start == self.slots[span.slot]["length"]
+            assert span.start == self.slots[span.slot].setdefault("length", span.start)
             drawn = self.feed(span.slot, span.tokens, span.last)
-            tokens += [[drawn]] * span.last
+            tokens.append([drawn] * span.last)
+        if plan.save:
+            self.states[plan.save[1]] = self.states[plan.save[0]]
+        if plan.overlaps:
+            assert not self.last.spans and set(plan.slots) & set(self.last.slots) <= {self.pair.config.max_num_seqs}
+        self.last = plan
         for slot in plan.slots:
             tokens.append([])
             for _ in range(self.rng.randint(1, self.pair.path_width(plan.nodes))):
@@ -49,41 +55,48 @@ class Simulator:
         for token in tokens:
             self.memory[table[state["length"] // PAGE_SIZE], state["length"] % PAGE_SIZE] = token
             state["length"] += 1
-        state["anchor"] = next_token(
-            [self.memory[table[p // PAGE_SIZE], p % PAGE_SIZE] for p in range(state["length"])]
-        )
+        text = tuple(self.memory[table[p // PAGE_SIZE], p % PAGE_SIZE] for p in range(state["length"]))
+        self.states[slot] += tuple(tokens)
+        assert not self.pair.target.stack.delta or self.states[slot] == text
+        state["anchor"] = next_token(text)
         if spend:
             state["left"] = 0 if state["anchor"] in state["stops"] else state["left"] - 1
         return state["anchor"]
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_every_request_gets_its_own_tokens_and_nothing_leaks(hybrid, seed):
+def test_every_request_gets_its_own_tokens_and_nothing_leaks(tiny, seed):
     rng = random.Random(seed)
-    config = hybrid.config(
+    config = tiny("hybrid" if seed % 2 else "llama").config(
+        prefix_snapshots=rng.randint(1, 4),
+        alternate_groups=seed % 5 == 0,
         tree_nodes=rng.choice([1, 5, 256]),
         max_num_seqs=rng.randint(1, 12),
         max_num_batched_tokens=rng.choice([7, 64, 999]),
     )
-    pages = rng.randint(4, 20)
+    pages = rng.randint(6, 20)
     engine = Engine(config, _executor=Simulator(resolve(config), pages, seed % 3, rng))
-    wanted, got = {}, {}
+    wanted, got, texts, cached = {}, {}, [[1] * 70], 0
     for step in range(20_000):
         if len(wanted) < 25 and rng.random() < 0.3:
-            prompt, count = [rng.randrange(96) for _ in range(rng.randint(1, 130))], rng.randint(1, 126)
+            start, count = rng.choice(texts[-3:])[: rng.choice([0, 70, 128, 190])], rng.randint(1, 126)
+            prompt = start + [rng.randrange(96) for _ in range(rng.randint(not start, 60))]
             text = list(prompt)
             while len(text) < len(prompt) + count and (text == prompt or text[-1] != STOP):
                 text.append(next_token(text))
             wanted[str(step)], got[str(step)] = text[len(prompt) :], []
-            engine.add(Request(str(step), prompt, SamplingParams(max_tokens=count, stop_token_ids=(STOP,))))
+            texts.append(text)
+            sampling = SamplingParams(max_tokens=count, stop_token_ids=(STOP,), tree_nodes=rng.choice([None, 1]))
+            engine.add(Request(str(step), prompt, sampling))
         if wanted and rng.random() < 0.01:
             engine.abort(victim := rng.choice(list(wanted)))
             wanted[victim] = wanted[victim][: len(got[victim])]
         for delta in engine.step():
             got[delta.request_id] += delta.token_ids
+            cached += delta.cached_tokens
         if len(wanted) == 25 and not engine.busy:
             break
-    assert got == wanted
+    assert got == wanted and cached
     assert (engine.busy, engine.counts()["free_pages"]) == (False, pages)
 
 
@@ -91,7 +104,8 @@ def settled_size(costs, gains, believed=None, sizer=None):
     """The size chosen most often late in a run, where tree size i adds `gains[i - 1]` tokens to the one below."""
     rng, sizes, chosen = random.Random(0), list(costs), []
     sizer = sizer or TreeSizer(
-        Shapes(dict.fromkeys(sizes, (1,)), ()), {(1, nodes): cost for nodes, cost in (believed or costs).items()}
+        Shapes(dict.fromkeys(sizes, (1,)), tuple(sizes), ()),
+        {(1, nodes): cost for nodes, cost in (believed or costs).items()},
     )
     for _ in range(1500):
         chosen.append(nodes := sizer.choose(1))

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from coppice import Engine, SamplingParams, generate
+from coppice import Engine, Request, SamplingParams, generate
 from coppice.executor import LocalExecutor, Workers
 from coppice.models.shards import Ranks
 from coppice.pair import resolve
@@ -19,11 +19,13 @@ from coppice.workers import sampler
 from .checkpoints import PARITY, VOCABULARY, random_prompt
 from .oracle import OracleWorkers
 from .test_commands import PAIR, write_prompts
+from .test_controls import deltas_of
 from .test_parity import CASES
 
 PROMPTS = [random_prompt(length) for length in (1, 70, 9, 33, 5, 12)]
-NARROW = [{}, {"temperature": 1.5}, {"temperature": 0.9, "top_k": 3, "top_p": 0.9}]
-WIDE = [{"temperature": 1.5, "top_p": 0.9}, {"temperature": 2, "top_k": 50}, {}]
+ADJUSTED = {"presence_penalty": 1, "repetition_penalty": 1.2, "logit_bias": {3: 2, 90: 2}, "logprobs": 2}
+NARROW = [{}, {"temperature": 1.5}, {"temperature": 0.9, "top_k": 3, "top_p": 0.9, **ADJUSTED}]
+WIDE = [{"temperature": 1.5, "top_p": 0.9}, {"temperature": 2, "top_k": 50}, {"temperature": 2, "min_p": 0.1}]
 SAMPLINGS = [SamplingParams(max_tokens=24, seed=i, **options) for i, options in enumerate(NARROW + WIDE)]
 
 
@@ -34,31 +36,33 @@ def run(config, ranks):
     widths, gather = set(), dist.all_gather
     dist.all_gather = lambda parts, x: widths.add(x.shape[-1]) or gather(parts, x)
     done = list(generate(engine, PROMPTS[:3], SAMPLINGS[:3], 3))
+    (deltas,) = deltas_of(engine, Request("a", PROMPTS[2], SAMPLINGS[2]))
+    logprobs = [x for delta in deltas for row in delta.logprobs for x in (row.chosen, *row.top[0], *row.top[1])]
     dist.all_gather = gather
     done += generate(engine, PROMPTS[3:], SAMPLINGS[3:], 2)
     workers = OracleWorkers.load(pair, cpu, ranks, with_drafter=False)
     workers.know([prompt + d.token_ids for prompt, d in zip(PROMPTS, done, strict=True)])
     done += generate(Engine(config, _executor=LocalExecutor(workers)), PROMPTS, SAMPLINGS, 4)
-    return [(d.token_ids, d.tokens_per_round) for d in done], widths
+    return [(d.token_ids, d.tokens_per_round) for d in done], logprobs, widths
 
 
 def rank_main(config, rank, meeting_file):
     torch.set_num_threads(1)
     torch.manual_seed(rank)
-    sampler._LEADERS = 4  # fewer than a rank's share of the tiny vocabulary
+    sampler._LEADERS, sampler.MOST_LOGPROBS = 4, 2  # fewer than a rank's share of the tiny vocabulary
     return run(config, Ranks.join(rank, config.tensor_parallel_size, torch.device("cpu"), meeting_file, 60))
 
 
 @pytest.mark.parametrize(("family", "size"), [("hybrid", 2), ("hybrid", 4), ("llama", 2)])
 def test_ranks_agree_with_one(tiny, tmp_path, family, size):
     config = tiny(family).config(device="cpu")
-    wanted, _ = run(config, Ranks())
+    wanted, wanted_logprobs, _ = run(config, Ranks())
     assert wanted[-1][1] == [16, 7]
     with multiprocessing.get_context("spawn").Pool(size) as pool:
         jobs = [(replace(config, tensor_parallel_size=size), rank, str(tmp_path / "meet")) for rank in range(size)]
-        for got, widths in pool.starmap(rank_main, jobs, chunksize=1):
-            assert got == wanted
-            assert max(widths) == 5 < VOCABULARY // size
+        for got, logprobs, widths in pool.starmap(rank_main, jobs, chunksize=1):
+            assert got == wanted and logprobs == pytest.approx(wanted_logprobs, abs=1e-3)
+            assert max(widths) == 6 < VOCABULARY // size
 
 
 def test_generate_runs_its_ranks_as_actors(tmp_path):

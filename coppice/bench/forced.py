@@ -1,30 +1,45 @@
-"""A target that accepts a path of a set length, since a random drafter's never are. Its text is wrong."""
+"""Stand-ins that do a real round's work. Their text is wrong."""
 
 import torch
 from torch import Tensor
 
-from coppice_kernels.layouts import Accepted, TreeRows
+from coppice_kernels.layouts import TreeRows
 
+from ..models.shards import Ranks
 from ..pair import Pair
+from ..workers.sampler import Effort
 from ..workers.target import TargetWorker
 
 
-class ForcedTarget(TargetWorker):
-    """Does all the work of a real round, and a little more."""
+class LoneRank(Ranks):
+    """One rank's shapes, with no peers."""
 
-    def __init__(self, pair: Pair, device: torch.device, accept: int) -> None:
-        super().__init__(pair, device)
-        self._accept, self._nodes = accept, 1
+    def sum(self, x: Tensor) -> Tensor:
+        return x
+
+    def broadcast(self, x: Tensor) -> Tensor:
+        return x
+
+    def gather(self, x: Tensor) -> Tensor:
+        return x if self.size == 1 else torch.cat([x] * self.size, dim=-1)
+
+
+class ForcedTarget(TargetWorker):
+    """Accepts a path of a set length, since a random drafter's never are."""
+
+    def __init__(self, pair: Pair, device: torch.device, ranks: Ranks | None, accept: int) -> None:
+        super().__init__(pair, device, ranks)
+        self._accept = accept
         node = torch.arange(max(self.shapes.batches), dtype=torch.int32, device=device)
         on_path = node < accept
         self._links = torch.stack([(node - 1).clamp(min=0) * on_path, torch.where(on_path, node, 1)])
 
-    def verify(self, slots: Tensor, tree: Tensor) -> tuple[Accepted, Tensor | None]:
-        self._nodes = tree.shape[2]
-        tree[:, 1:] = self._links[:, : self._nodes]
+    def verify(self, slots: Tensor, tree: Tensor) -> tuple[Tensor, ...]:
+        tree[:, 1:] = self._links[:, : tree.shape[2]]
         return super().verify(slots, tree)
 
-    def draw_nodes(self, hidden: Tensor, rows: TreeRows) -> Tensor:
-        drawn, length = super().draw_nodes(hidden, rows), min(self._accept, self._nodes)
-        drawn.view(-1, self._nodes)[:, : length - 1] = rows.tokens.view(-1, self._nodes)[:, 1:length]
-        return drawn
+    def draw_nodes(self, hidden: Tensor, rows: TreeRows, effort: Effort) -> tuple[Tensor, Tensor | None]:
+        (drawn, logprobs), nodes = super().draw_nodes(hidden, rows, effort), rows.mask.shape[1]
+        length = min(self._accept, nodes)
+        drawn.view(-1, nodes)[:, : length - 1] = rows.tokens.view(-1, nodes)[:, 1:length]
+        return drawn, logprobs

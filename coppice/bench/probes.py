@@ -74,7 +74,7 @@ def stage_milliseconds(workers: Workers, plan: StepPlan) -> dict[str, float]:
         start, tree = mark(), drafter.step(plan) if drafter else None
         drafted, (_, features) = mark(), workers.target.step(plan, tree)
         verified = mark()
-        if drafter and features:
+        if drafter and features is not None:
             drafter.absorb(features)
         laps.append((start, drafted, verified, mark()))
     names = ("draft and build the tree", "verify, sample and commit", "extend the drafter's context")

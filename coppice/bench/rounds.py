@@ -5,6 +5,7 @@ import random
 import time
 from collections import Counter
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,13 +17,12 @@ from ..devices import choose_device
 from ..engine import Engine
 from ..errors import ConfigError
 from ..executor import LocalExecutor, Workers
-from ..messages import StepPlan
+from ..messages import PendingResult, StepPlan
 from ..pair import resolve
-from ..request import Request, SamplingParams
-from ..settings import FRACTION, Kind, Settings, setting, whole
-from ..workers.drafter import DrafterWorker
-from ..workers.target import PendingResult, TargetWorker
-from .forced import ForcedTarget
+from ..request import MOST_LOGPROBS, Request, SamplingParams
+from ..settings import FRACTION, SWITCH, TEXT, Kind, Settings, setting, whole
+from ..workers.target import TargetWorker
+from .forced import ForcedTarget, LoneRank
 from .probes import gpu_bytes, kernel_milliseconds, read_bandwidth, stage_milliseconds, weight_bytes
 
 _TEMPERATURE = Kind("a number of at least 0", float, lambda value: type(value) in (int, float) and value >= 0)
@@ -39,6 +39,22 @@ class RoundsConfig(Settings):
     temperature: float = setting(0.0, _TEMPERATURE, "0 is greedy")
     top_k: int = setting(0, whole(0), "0 is no limit")
     top_p: float = setting(1.0, FRACTION, "1 is no limit")
+    penalties: bool = setting(False, SWITCH, "all three, with a logit bias")
+    logprobs: int | None = setting(None, whole(0, MOST_LOGPROBS), "likeliest tokens reported beside each one")
+    grammar: str | None = setting(None, TEXT, "in llguidance's Lark syntax; it must never end")
+
+    def sampling(self) -> SamplingParams:
+        plain = SamplingParams(
+            temperature=self.temperature,
+            top_k=self.top_k,
+            top_p=self.top_p,
+            seed=0,
+            ignore_eos=True,
+            logprobs=self.logprobs,
+            grammar=self.grammar,
+        )
+        penalised = replace(plain, presence_penalty=1, frequency_penalty=0.5, repetition_penalty=1.1, logit_bias={0: 1})
+        return penalised if self.penalties else plain
 
 
 class _Recorder(LocalExecutor):
@@ -54,8 +70,6 @@ def _fitted(config: EngineConfig, bench: RoundsConfig) -> EngineConfig:
 
     This replaces the config's own limits on length, sequences and pages.
     """
-    if config.tensor_parallel_size > 1:
-        raise ConfigError("tensor_parallel_size is above 1, and this benchmark runs in one process; leave it out")
     pair = resolve(config)
     width = pair.drafter.block_size if pair.drafter else 1
     if bench.accept and bench.accept > min(width, width if config.tree_nodes == "auto" else int(config.tree_nodes)):
@@ -76,26 +90,22 @@ def _fitted(config: EngineConfig, bench: RoundsConfig) -> EngineConfig:
     )
 
 
-def _load(config: EngineConfig, accept: int | None) -> Workers:
-    pair, device = resolve(config), choose_device(config)
-    target = ForcedTarget(pair, device, accept) if accept else TargetWorker(pair, device)
-    return Workers(target, DrafterWorker(pair, device, target.model.vocabulary) if pair.drafter else None)
-
-
 def measure(config: EngineConfig, bench: RoundsConfig, *, profile: bool = False) -> dict[str, Any]:
-    """Figures for one engine. A round here is one for every stream, even where the rows need several passes."""
+    """Figures for one engine. A round here is one for every stream, even where the rows need several passes.
+
+    With tensor parallelism this is rank 0's share alone, with no collectives.
+    """
     config = _fitted(config, bench)
     gc.collect()  # an earlier engine
-    workers = _load(config, bench.accept)
+    make_target = partial(ForcedTarget, accept=bench.accept) if bench.accept else TargetWorker
+    workers = Workers.load(resolve(config), ranks=LoneRank(0, config.tensor_parallel_size), make_target=make_target)
     began, loaded = time.perf_counter(), gpu_bytes()
     executor = _Recorder(workers)
     round_bytes = gpu_bytes() - loaded - workers.cached_bytes()
     engine = Engine(config, _executor=executor)
     start_up = time.perf_counter() - began
 
-    sampling = SamplingParams(
-        temperature=bench.temperature, top_k=bench.top_k, top_p=bench.top_p, seed=0, ignore_eos=True
-    )
+    sampling = bench.sampling()
     tokens, vocabulary = random.Random(0), range(engine.limits.vocab_size)
     for stream in range(bench.streams):
         engine.add(Request(str(stream), tokens.choices(vocabulary, k=bench.context), sampling))
@@ -145,6 +155,7 @@ def bench_rounds(config: EngineConfig, bench: RoundsConfig, *, profile: bool = F
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
         "model": config.model,
         "tree_nodes": config.tree_nodes,
+        "tensor_parallel_size": config.tensor_parallel_size,
         **asdict(bench),
         "read_gb_per_second": round(bandwidth / 1e9, 1),
         "floor_ms": round(figures["weight_bytes"] / bandwidth * 1e3, 3),

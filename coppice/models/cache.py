@@ -59,6 +59,11 @@ class Cache:
             self.recurrent.states.index_fill_(1, slots.long(), 0)
             self.recurrent.tails.index_fill_(1, slots.long(), 0)
 
+    def copy_slot(self, source: int, destination: int) -> None:
+        assert self.recurrent
+        for tensor in (self.recurrent.states, self.recurrent.tails):
+            tensor[:, destination] = tensor[:, source]
+
     def commit(self, ops: Ops, slots: Tensor, rows: TreeRows, accepted: Accepted) -> None:
         """Make the accepted paths part of their sequences."""
         ops.commit_kv(self.kv, self.scratch, accepted.path.flatten(), accepted.places[1])

@@ -32,6 +32,7 @@ def _generate(config: TrainConfig, prompts: list[list[int]], longest: int) -> li
     engine = Engine(
         config.engine(
             speculation="off",
+            enable_prefix_caching=False,
             max_model_len=longest,
             max_num_seqs=at_once,
             max_num_batched_tokens=min(max(2048, 16 * at_once), 32768),

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from coppice_kernels import ops_for
-from coppice_kernels.layouts import PAGE_SIZE
+from coppice_kernels.layouts import PAGE_SIZE, PLACE_FIELDS
 
 from ..devices import choose_dtype, spare_memory, upload, upload_together
 from ..errors import ConfigError
@@ -39,10 +39,12 @@ class Worker:
 
     PREFILLS_THROUGH_LAYERS = True
 
-    def __init__(self, pair: Pair, spec: StackSpec, device: torch.device, ranks: int = 1) -> None:
+    def __init__(self, pair: Pair, spec: StackSpec, device: torch.device, ranks: int = 1, snapshots: int = 0) -> None:
         self.pair, self.device, self.dtype = pair, device, choose_dtype(pair.config, device)
         self.ops, self.shapes = ops_for(device), round_shapes(pair, device.type != "cpu")
         self.null_slot, self._spec = pair.config.max_num_seqs, shard(spec, ranks)
+        self._cache_slots = self.null_slot + 1 + snapshots
+        self.feature_width = PLACE_FIELDS + len(pair.taps) * spec.hidden_size * self.dtype.itemsize // 4
         if device.type == "cuda":
             _check_head_sizes(spec)
         self.cursor = self.integers(self.null_slot + 1, 3)
@@ -81,12 +83,12 @@ class Worker:
         prefill_rows = config.max_num_batched_tokens + sum(self.shapes.prefills)
         working = prefill_rows * (features + layers if self.PREFILLS_THROUGH_LAYERS else features // 2)
         working += 2 * self.round_rows * (features + layers + 4 * self.pair.target.stack.vocab_size)
-        working += Cache.size(spec, self.dtype, slots=self.null_slot + 1, rows=self.round_rows) + _GRAPH_BYTES
+        working += Cache.size(spec, self.dtype, slots=self._cache_slots, rows=self.round_rows) + _GRAPH_BYTES
         on_gpu = self.device.type != "cpu"
         return MemoryReport(name, on_gpu, spare, working if on_gpu else 0, Cache.size(spec, self.dtype, pages=1))
 
     def allocate(self, size: CacheSize) -> None:
-        self.cache = Cache(self._spec, size.pages, self.null_slot + 1, self.round_rows, self.device, self.dtype)
+        self.cache = Cache(self._spec, size.pages, self._cache_slots, self.round_rows, self.device, self.dtype)
         self.host_pages = np.zeros((self.null_slot + 1, -(-size.max_model_len // PAGE_SIZE)), np.int32)
         self.pages = self.integers(*self.host_pages.shape)
 

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from coppice_kernels.layouts import PLACE_FIELDS
+
 from ..devices import upload
 from ..messages import CacheSize, Features, StepPlan
 from ..models.batches import TreeBatch
@@ -34,6 +36,8 @@ class DrafterWorker(Worker):
         depth = torch.arange(spec.block_size, dtype=torch.int32, device=device)
         block = torch.stack([torch.full_like(depth, spec.mask_token_id), (depth - 1).clamp(min=0), depth])
         self._blocks = block.repeat(self.null_slot, 1, 1)
+        rounds = (batch * pair.path_width(nodes) for batch, nodes in self.shapes)
+        self._absorbed_rows = sorted({*rounds, *self.shapes.prefills})
         self._absorbs, self._drafts = Graphs(self._absorb, device), Graphs(self._draft, device)
         self.settle(self.model, self.vocabulary)
 
@@ -46,22 +50,20 @@ class DrafterWorker(Worker):
         super().allocate(size)
         for batch in sorted(self._nodes, reverse=True):
             self._drafts.capture(self.slots_on_device((self.null_slot,) * batch))
-        rounds = [(batch * self.pair.path_width(nodes), batch) for batch, nodes in self.shapes]
-        for rows, batch in sorted([*rounds, *((rows, 1) for rows in self.shapes.prefills)], reverse=True):
-            tapped = torch.zeros(
-                rows, len(self.spec.taps) * self.spec.stack.hidden_size, dtype=self.dtype, device=self.device
-            )
-            heads = self.integers(batch, 3)
-            heads[:, 0] = self.null_slot
-            self._absorbs.capture(tapped, self.integers(2, rows, fill=-1), heads)
+        for rows in reversed(self._absorbed_rows):
+            self._absorbs.capture(self.integers(rows, self.feature_width, fill=-1))
+
+    def padded(self, rows: int) -> int:
+        """The rows of the smallest graph that can absorb this many, if there is one."""
+        return next((size for size in self._absorbed_rows if size >= rows), rows)
 
     @torch.no_grad()
     def absorb(self, features: Features) -> None:
-        """Every step's features must arrive, in order, before the next draft."""
-        if features.graphed:
-            self._absorbs(*features[:3])
+        """Every step's features must arrive, in order, before the next draft for any of its slots."""
+        if len(features) in self._absorbed_rows:
+            self._absorbs(features)
         else:
-            self._absorb(*(upload(self.device, tensor) for tensor in features[:3]))
+            self._absorb(upload(self.device, features))
 
     @torch.no_grad()
     def step(self, plan: StepPlan) -> Tensor | None:
@@ -81,8 +83,10 @@ class DrafterWorker(Worker):
         best = (tensor.unflatten(0, (len(slots), -1)) for tensor in self.ops.top_k(self.logits(slots), self._ranks))
         return self.ops.build_tree(*best, self._nodes[len(slots)])
 
-    def _absorb(self, tapped: Tensor, places: Tensor, heads: Tensor) -> None:
-        turns = self.model.stack.rope.at(places[0])
+    def _absorb(self, features: Features) -> None:
+        places = features[:, :PLACE_FIELDS].T.contiguous()
+        turns, tapped = self.model.stack.rope.at(places[0]), features[:, PLACE_FIELDS:].view(self.dtype)
         for attention, kv in zip(self.model.attentions, self.model.context(self.ops, tapped), strict=True):
             self.ops.rotate_store(kv, *attention.head_norms, *turns, self.cache.kv[attention.index], places[1])
-        self.cursor[heads[:, 0], :2] = heads[:, 1:]
+        used = places[1] >= 0
+        self.cursor[torch.where(used, places[2], self.null_slot), :2] = (places[3:5] * used).T

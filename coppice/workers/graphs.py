@@ -1,13 +1,15 @@
 """One function, replayed from CUDA graphs on a GPU and called as it is on CPU."""
 
+import copy
 import gc
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
 Outputs = TypeVar("Outputs")
+Others = TypeVar("Others")
 
 
 class Graphs(Generic[Outputs]):
@@ -19,6 +21,12 @@ class Graphs(Generic[Outputs]):
         self._graphs: dict[tuple[torch.Size, ...], tuple[torch.cuda.CUDAGraph, list[Tensor], Outputs]] = {}
         if self._on_gpu:
             self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+
+    def beside(self, function: Callable[..., Others]) -> "Graphs[Others]":
+        """Graphs of another function in the same memory. Outputs that are its inputs outlast its calls."""
+        other: Graphs[Any] = copy.copy(self)
+        other._function, other._graphs = function, {}
+        return other
 
     def capture(self, *inputs: Tensor) -> None:
         """Capture the largest shapes first. The inputs become the graph's own buffers.

@@ -1,62 +1,93 @@
 """The target's worker: it prefills, and it verifies, samples, accepts and commits a round."""
 
-from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from coppice_kernels.layouts import Accepted, TreeRows
+from coppice_kernels.layouts import PLACE_FIELDS, TreeRows
 
 from ..devices import download, upload_together
-from ..messages import Admission, CacheSize, Features, Span, StepPlan, StepResult
+from ..messages import Admission, CacheSize, Features, PendingResult, Span, StepPlan, StepResult
 from ..models.batches import PackedSpans, PrefillBatch, TreeBatch, pack_spans
 from ..models.decoder import Target
 from ..models.shards import Ranks
 from ..pair import Pair
 from ..request import MOST_STOP_TOKENS
 from .base import Worker
+from .followers import Followers
 from .graphs import Graphs
-from .sampler import Sampler
+from .sampler import Effort, Sampler
 
-PendingResult = Callable[[], StepResult]
+
+class _Outcome(NamedTuple):
+    report: Tensor  # as in `Accepted`; a prefill's paths are empty
+    logprobs: Tensor | None  # [sequences, tokens, ...]
+    features: Features | None
 
 
 class TargetWorker(Worker):
+    """A step is two graphs, cut at the last hidden state: the layers, then an ending for each `Effort`."""
+
     def __init__(self, pair: Pair, device: torch.device, ranks: Ranks | None = None) -> None:
         ranks = ranks or Ranks()
-        super().__init__(pair, pair.target.stack, device, ranks.size)
+        super().__init__(pair, pair.target.stack, device, ranks.size, len(pair.snapshot_slots))
         self.model = Target(pair.target_weights(device, self.dtype), pair.target, ranks)
         self.ranks, self._taps = ranks, () if ranks.rank else pair.taps
-        self._sampler = Sampler(ranks, pair.target.stack.vocab_size, self.null_slot + 1, device)
-        self._stops = self.integers(self.null_slot + 1, MOST_STOP_TOKENS, fill=-1)
-        self._roots = self.integers(self.null_slot, 3, 1)
-        self._gather = False  # whether this step gathers all logits; each way has its own graphs
-        self._rounds = {gather: Graphs(self.verify, device) for gather in {False, ranks.size > 1}}
-        self._short_prefills = Graphs(lambda *rows: self._prefill_rows(PackedSpans(*rows), len(rows[0])), device)
+        slots = self.null_slot + 1
+        self._sampler = Sampler(ranks, pair.target.stack.vocab_size, slots, self.round_rows, device)
+        self._followers = Followers(pair)
+        self._most_nodes, self._roots = self.integers(slots, fill=1), self.integers(self.null_slot, 3, 1)
+        self._lone_nodes = torch.ones(self.null_slot, 1, 1, dtype=torch.int8, device=device)
+        # Shared by all shapes, since whatever a graph returns stays allocated.
+        self._tapped, self._features = (self.integers(self.round_rows, self.feature_width) for _ in range(2))
+        self._layers = Graphs(self.verify, device)
+        self._endings = {e: self._layers.beside(partial(self._end_round, e)) for e in self._sampler.efforts}
+        self._short_prefills = self._layers.beside(lambda *rows: self._read(PackedSpans(*rows), len(rows[0])))
+        self._short_endings = self._layers.beside(partial(self._end_prefill, Effort.PLAIN))
         self.settle(self.model)
 
     @torch.no_grad()
     def allocate(self, size: CacheSize) -> None:
         super().allocate(size)
-        for rows in reversed(self.shapes.prefills):  # on slot 0, which its first admission resets
-            self._short_prefills.capture(*pack_spans([Span(0, 0, [0], last=False)], self.host_pages, self.cache, rows))
-        for gather, graphs in self._rounds.items():
-            self._gather = gather
-            for batch, nodes in self.shapes:
-                graphs.capture(self.slots_on_device((self.null_slot,) * batch), self.integers(batch, 3, nodes))
+        if self.device.type != "cuda":
+            return
+        for count in reversed(self.shapes.prefills):  # on slot 0, which its first admission resets
+            rows = pack_spans([Span(0, 0, [0], last=False)], self.host_pages, self.cache, count)
+            self._short_prefills.capture(*rows)
+            self._short_endings.capture(*self._short_prefills(*rows))
+        for batch, nodes in self.shapes:
+            inputs = self.slots_on_device((self.null_slot,) * batch), self.integers(batch, 3, nodes)
+            self._layers.capture(*inputs)
+            halfway = self._layers(*inputs)
+            for ending in self._endings.values():
+                ending.capture(*halfway)
 
     @torch.no_grad()
     def step(self, plan: StepPlan, tree: Tensor | None) -> tuple[PendingResult, Features | None]:
-        """Queue the step and return without waiting for the device."""
+        """Queue the step. This waits for the device only to give a constrained request its masks."""
         self._admit(plan.admissions)
         self.take_pages(plan.grants)
-        self._gather = self._sampler.must_gather(plan.slots or (span.slot for span in plan.spans))
+        effort = self._sampler.effort(plan.slots or (span.slot for span in plan.spans))
         if plan.spans:
-            return self._prefill(plan.spans)
-        tree = self._roots[: len(plan.slots)] if tree is None else tree
-        accepted, tapped = self._rounds[self._gather](self.slots_on_device(plan.slots), tree)
-        report, width = download(accepted.report), accepted.path.shape[1]
+            following = self._followers.of([span.slot if span.last else None for span in plan.spans], None)
+            longest = max(len(span.tokens) for span in plan.spans)
+            padded = next((rows for rows in self.shapes.prefills if rows >= longest), 0) * (len(plan.spans) == 1)
+            rows = pack_spans(plan.spans, self.host_pages, self.cache, padded)
+            halfway = self._short_prefills(*rows) if padded else self._read(rows, longest)
+            ending = self._short_endings if padded and not effort else partial(self._end_prefill, effort)
+        else:
+            tree = self._roots[: len(plan.slots)] if tree is None else tree
+            following = self._followers.of(plan.slots, tree)
+            halfway, ending = self._layers(self.slots_on_device(plan.slots), tree), self._endings[effort]
+        if following:
+            following.write_masks(self._sampler.allowed)
+        outcome = ending(*halfway)
+        if plan.save:
+            self.cache.copy_slot(*plan.save)
+        report, width = download(outcome.report), outcome.report.shape[1] // 2
 
         def result() -> StepResult:
             rows = report().tolist()
@@ -64,60 +95,74 @@ class TargetWorker(Worker):
                 [row[1 : 1 + row[0]] for row in rows], [row[1 + width : 1 + width + row[0]] for row in rows]
             )
 
-        return result, None if tapped is None else Features(tapped, accepted.places, accepted.heads, graphed=True)
-
-    def verify(self, slots: Tensor, tree: Tensor) -> tuple[Accepted, Tensor | None]:
-        """A whole round, with fixed shapes and no host reads."""
-        width = self.pair.path_width(tree.shape[2])
-        rows = self.ops.lay_out_tree(tree, slots, self.cursor, width - 1, self.cache.conv_width)
-        batch = TreeBatch(self.ops, self.cache, self.model.stack.rope, self.pages, slots, rows, width - 1)
-        hidden, tapped = self.model(batch, rows.tokens, self._taps)
-        accepted = self.ops.accept(
-            tree, rows.mask, self.draw_nodes(hidden, rows), slots, self.cursor, self._stops, self.pages, width
-        )
-        self.cache.commit(self.ops, slots, rows, accepted)
-        return accepted, None if tapped is None else tapped.index_select(0, accepted.path.flatten())
-
-    def draw_nodes(self, hidden: Tensor, rows: TreeRows) -> Tensor:
-        return self._draw(hidden, rows.slots, rows.positions)
-
-    def _draw(self, hidden: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
-        return self._sampler.draw(self.ops, self.model.vocabulary.logits(hidden), slots, positions, self._gather)
+        return following.detail(result, outcome.logprobs) if following else result, outcome.features
 
     def _admit(self, admissions: tuple[Admission, ...]) -> None:
         if not admissions:
             return
-        slots, cursors, stops = upload_together(
+        slots, cursors, most_nodes, stops = upload_together(
             self.device,
             np.array([a.slot for a in admissions]),
             np.array([(0, 0, a.tokens_left) for a in admissions]),
+            np.array([a.sampling.tree_nodes or max(self.shapes.batches) for a in admissions]),
             np.array([[*a.stop_tokens] + [-1] * (MOST_STOP_TOKENS - len(a.stop_tokens)) for a in admissions]),
         )
-        self.cursor[slots], self._stops[slots] = cursors, stops
+        self.cursor[slots], self._most_nodes[slots], self._sampler.stops[slots] = cursors, most_nodes, stops
         self._sampler.admit(admissions, slots)
         self.cache.clear(slots)
+        for admission in admissions:
+            self._followers.admit(admission)
+            if admission.snapshot is not None:
+                self.cache.copy_slot(admission.snapshot, admission.slot)
 
-    def _prefill(self, spans: tuple[Span, ...]) -> tuple[PendingResult, Features | None]:
-        longest = max(len(span.tokens) for span in spans)
-        alone = len(spans) == 1 and not self._gather
-        padded = next((rows for rows in self.shapes.prefills if rows >= longest), 0) if alone else 0
-        rows = pack_spans(spans, self.host_pages, self.cache, padded)
-        heads, tapped = self._short_prefills(*rows) if padded else self._prefill_rows(rows, longest)
-        drawn = download(heads)
+    def verify(self, slots: Tensor, tree: Tensor) -> tuple[Tensor, ...]:
+        """The layers of a round, with fixed shapes and no host reads. Returns `_end_round`'s tensors."""
+        depth = self.pair.path_width(tree.shape[2]) - 1
+        rows = self.ops.lay_out_tree(tree, slots, self.cursor, depth, self.cache.conv_width)
+        batch = TreeBatch(self.ops, self.cache, self.model.stack.rope, self.pages, slots, rows, depth)
+        hidden, tapped = self.model(batch, rows.tokens, self._taps)
+        if tapped is not None:
+            self._tapped[: len(tapped), PLACE_FIELDS:] = tapped.view(torch.int32)
+        return slots, tree, hidden, *rows
 
-        def result() -> StepResult:
-            return StepResult([[head[2]] for head, span in zip(drawn().tolist(), spans, strict=True) if span.last], [])
+    def draw_nodes(self, hidden: Tensor, rows: TreeRows, effort: Effort) -> tuple[Tensor, Tensor | None]:
+        return self._sampler.draw(self.ops, self.model.vocabulary.logits(hidden), rows, effort)
 
-        return result, None if tapped is None else Features(tapped, rows.places, heads, graphed=bool(padded))
+    def _end_round(self, effort: Effort, slots: Tensor, tree: Tensor, hidden: Tensor, *laid_out: Tensor) -> _Outcome:
+        rows, width = TreeRows(*laid_out), self.pair.path_width(tree.shape[2])
+        drawn, logprobs = self.draw_nodes(hidden, rows, effort)
+        accepted = self.ops.accept(
+            tree, rows.mask, drawn, slots, self.cursor, self._sampler.stops, self._most_nodes, self.pages, width
+        )
+        self.cache.commit(self.ops, slots, rows, accepted)
+        path, features = accepted.path.flatten(), None
+        if logprobs is not None:
+            self._sampler.count(slots, accepted.report[:, 1 : 1 + width], accepted.places[1].view(-1, width) >= 0)
+            logprobs = logprobs.index_select(0, path).unflatten(0, (-1, width))
+        if self._taps:
+            features = torch.index_select(self._tapped, 0, path, out=self._features[: len(path)])
+            features[:, :PLACE_FIELDS] = accepted.places.T
+        return _Outcome(accepted.report, logprobs, features)
 
-    def _prefill_rows(self, rows: PackedSpans, longest: int) -> tuple[Tensor, Tensor | None]:
-        """The `heads` and `hidden` of the features."""
+    def _read(self, rows: PackedSpans, longest: int) -> tuple[Tensor, ...]:
+        """The layers of a prefill. Returns `_end_prefill`'s tensors."""
         batch = PrefillBatch(self.ops, self.cache, self.model.stack.rope, self.pages, rows, longest)
         hidden, tapped = self.model(batch, rows.tokens, self._taps)
-        slots, lengths = rows.spans[:, 0], rows.spans[:, 1] + rows.spans[:, 3]
-        # Every span is sampled, which keeps the shapes simple, but only a last one spends a token.
-        anchors = self._draw(hidden[batch.last_rows], slots, lengths - 1)
+        places = self.integers(len(hidden), PLACE_FIELDS)
+        places[:, :2], places[:, 2], places[:, 5] = rows.places.T, rows.slots, rows.tokens
+        features = places if tapped is None else torch.cat([places, tapped.view(torch.int32)], dim=1)
+        return features, hidden[batch.last_rows], rows.spans, rows.last
+
+    def _end_prefill(self, effort: Effort, features: Tensor, hidden: Tensor, spans: Tensor, last: Tensor) -> _Outcome:
+        """Every span is sampled, which keeps the shapes simple, but only a last one spends a token."""
+        slots, lengths = spans[:, 0].clone(), spans[:, 1] + spans[:, 3]
+        roots = TreeRows(slots, lengths - 1, slots, self._lone_nodes[: len(slots)], slots)
+        anchors, logprobs = self._sampler.draw(self.ops, self.model.vocabulary.logits(hidden), roots, effort)
         left = self.cursor[slots, 2]
-        spent = torch.where((self._stops[slots] == anchors[:, None]).any(1), 0, left - 1)
-        self.cursor[slots] = torch.stack([lengths, anchors, torch.where(rows.last > 0, spent, left)], dim=1)
-        return torch.stack([slots, lengths, anchors], dim=1), tapped
+        spent = torch.where((self._sampler.stops[slots] == anchors[:, None]).any(1), 0, left - 1)
+        self.cursor[slots] = torch.stack([lengths, anchors, torch.where(last > 0, spent, left)], dim=1)
+        if logprobs is not None:
+            self._sampler.count(slots, anchors[:, None], last[:, None] > 0)
+            logprobs = logprobs[:, None]
+        features[:, 3:5] = self.cursor[features[:, 2], :2]
+        return _Outcome(torch.stack([last, anchors], dim=1), logprobs, features if self._taps else None)

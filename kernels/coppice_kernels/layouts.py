@@ -7,6 +7,8 @@ pages   [slots, max_pages]                   each slot's page ids
 cursor  [slots, 3]                           length, anchor, tokens left
 tree    [B, 3, N]                            token, parent, depth; parents precede children and the root is its own
 spans   [S, 4]                               slot, first position, first row, rows
+places  [8, rows]                            position, cache location (-1 for padding), slot, the slot's new length
+                                             and anchor, token; the rest keeps what follows it aligned
 """
 
 from typing import NamedTuple
@@ -14,6 +16,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 PAGE_SIZE = 64
+PLACE_FIELDS = 8
+DISCOURAGED = -1e9  # a logit that wins only where a mask leaves nothing else
 
 
 class TreeRows(NamedTuple):
@@ -31,8 +35,18 @@ class Accepted(NamedTuple):
 
     report: Tensor  # [B, 1 + 2P] the count, the emitted tokens, then the path's nodes
     path: Tensor  # [B, P] rows; the last one repeats past the count
-    places: Tensor  # [2, B * P] positions, then cache locations (-1 past the count)
-    heads: Tensor  # [B, 3] slot, new length, new anchor
+    places: Tensor  # of the B * P rows; those past the count are padding
+
+
+class Adjustments(NamedTuple):
+    """What each slot does to its logits. The tables cover one rank's share of the vocabulary."""
+
+    # [slots, 6] float32: whether the tables apply; presence, frequency and repetition penalty; the first position that
+    # a stop token may take; whether a mask applies
+    settings: Tensor
+    counts: Tensor  # [slots, V] twice a token's count in the output, plus 1 if the prompt has it
+    bias: Tensor  # [slots, V] float32
+    stops: Tensor  # [slots, K], padded with -1
 
 
 class DeltaGates(NamedTuple):

@@ -64,9 +64,9 @@ def _cutoffs(
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     temperature, k, p = (
-        tl.load(settings_ptr + row * 3),
-        tl.load(settings_ptr + row * 3 + 1),
-        tl.load(settings_ptr + row * 3 + 2),
+        tl.load(settings_ptr + row * 4),
+        tl.load(settings_ptr + row * 4 + 1),
+        tl.load(settings_ptr + row * 4 + 2),
     )
     if temperature > 0:
         row_ptr, rank = logits_ptr + row * V, tl.arange(0, K)
@@ -87,6 +87,9 @@ def _cutoffs(
                 cutoff = tl.maximum(cutoff, tl.min(tl.where(needed, leaders, float("inf"))))
             else:
                 cutoff = tl.maximum(cutoff, _search(row_ptr, p * total, top, temperature, True, V, BLOCK))
+        least = tl.load(settings_ptr + row * 4 + 3)
+        if least > 0:
+            cutoff = tl.maximum(cutoff, top + temperature * tl.log(least))
         tl.store(cutoffs_ptr + row, cutoff)
 
 
@@ -123,7 +126,7 @@ def _heats(
     row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK
     token = first + tl.arange(0, BLOCK)
     x = tl.load(logits_ptr + row * V + token, token < V, -float("inf"))
-    temperature = tl.load(settings_ptr + row * 3)
+    temperature = tl.load(settings_ptr + row * 4)
     if temperature > 0:
         x = tl.where(x >= tl.load(cutoffs_ptr + row), x, -float("inf"))
         if tl.max(x) > -float("inf"):

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..layouts import PAGE_SIZE, Accepted, TreeRows
+from ..layouts import PAGE_SIZE, PLACE_FIELDS, Accepted, TreeRows
 from .hardware import tile
 
 _PAGE = tl.constexpr(PAGE_SIZE)
@@ -114,11 +114,11 @@ def _accept(
     slots_ptr: tl.tensor,
     cursor_ptr: tl.tensor,
     stops_ptr: tl.tensor,
+    sizes_ptr: tl.tensor,
     pages_ptr: tl.tensor,
     report_ptr: tl.tensor,
     path_ptr: tl.tensor,
     places_ptr: tl.tensor,
-    heads_ptr: tl.tensor,
     nodes: tl.tensor,
     width: tl.tensor,
     pages_stride: tl.tensor,
@@ -136,7 +136,7 @@ def _accept(
     token, depth = tl.load(tree_ptr + node, inside, 0), tl.load(tree_ptr + 2 * nodes + node, inside, 0)
     expected = tl.load(drawn_ptr + root + tl.load(tree_ptr + nodes + node, inside, 0))
     ends = tl.max((expected[:, None] == stops[None, :]).to(tl.int32), 1) > 0
-    wrong = (node > 0) & ((token != expected) | ends | (depth >= left))
+    wrong = (node > 0) & ((token != expected) | ends | (depth >= left) | (node >= tl.load(sizes_ptr + slot)))
     related = (
         tl.load(mask_ptr + (root + node)[:, None] * nodes + node[None, :], inside[:, None] & inside[None, :], 0) != 0
     )
@@ -155,15 +155,17 @@ def _accept(
     tl.store(report_ptr + 1 + step, tl.load(drawn_ptr + root + path), used)
     tl.store(report_ptr + 1 + width + step, path, used)
     tl.store(path_ptr + at, root + path, used)
-    tl.store(places_ptr + at, position, used)
-    tl.store(
-        places_ptr + tl.num_programs(0) * width + at, tl.where(step < count, page * _PAGE + position % _PAGE, -1), used
-    )
-
+    fed = tl.where(path == 0, anchor, tl.load(tree_ptr + path))
     anchor = tl.where(left > 0, tl.load(drawn_ptr + root + best), anchor)
-    tl.store(heads_ptr + sequence * 3, slot)
-    tl.store(heads_ptr + sequence * 3 + 1, length + count)
-    tl.store(heads_ptr + sequence * 3 + 2, anchor)
+    places_ptr, rows = places_ptr + at, tl.num_programs(0) * width
+    tl.store(places_ptr, position, used)
+    tl.store(places_ptr + rows, tl.where(step < count, page * _PAGE + position % _PAGE, -1), used)
+    tl.store(places_ptr + 2 * rows, slot, used)
+    tl.store(places_ptr + 3 * rows, length + count, used)
+    tl.store(places_ptr + 4 * rows, anchor, used)
+    tl.store(places_ptr + 5 * rows, fed, used)
+    tl.store(places_ptr + 6 * rows, 0, used)
+    tl.store(places_ptr + 7 * rows, 0, used)
     left = tl.where(tl.max((stops == anchor).to(tl.int32)) > 0, 0, left - count)
     tl.debug_barrier()  # every warp has read the cursor
     tl.store(cursor_ptr, length + count)
@@ -172,14 +174,21 @@ def _accept(
 
 
 def accept(
-    tree: Tensor, mask: Tensor, drawn: Tensor, slots: Tensor, cursor: Tensor, stops: Tensor, pages: Tensor, width: int
+    tree: Tensor,
+    mask: Tensor,
+    drawn: Tensor,
+    slots: Tensor,
+    cursor: Tensor,
+    stops: Tensor,
+    sizes: Tensor,
+    pages: Tensor,
+    width: int,
 ) -> Accepted:
     batch, _, nodes = tree.shape
     out = Accepted(
         tree.new_empty(batch, 1 + 2 * width),
         tree.new_empty(batch, width),
-        tree.new_empty(2, batch * width),
-        tree.new_empty(batch, 3),
+        tree.new_empty(PLACE_FIELDS, batch * width),
     )
     _accept[(batch,)](
         tree,
@@ -188,6 +197,7 @@ def accept(
         slots,
         cursor,
         stops,
+        sizes,
         pages,
         *out,
         nodes,

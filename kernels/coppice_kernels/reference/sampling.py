@@ -35,14 +35,15 @@ def _cutoff(logits: Tensor, temperature: float, k: int, p: float) -> Tensor | fl
 def sample(logits: Tensor, settings: Tensor, seeds: Tensor, positions: Tensor, ids: Tensor | None = None) -> Tensor:
     """Draw a token from each row of float32 logits [R, V]: a function of the row, its seed and its position alone.
 
-    `settings` [R, 3] holds temperature (0 is greedy), top-k (0 is off) and top-p, which apply in that order.
+    `settings` [R, 4] holds temperature (0 is greedy), top-k (0 is off), top-p and min-p, which apply in that order.
     Tokens that tie with the last one kept are kept too. The result is a column; its noise is that of the token id
     in `ids` [R, V], which by default is the column itself.
     """
     drawn = logits.argmax(1)
-    for row, (temperature, k, p) in enumerate(settings.tolist()):
+    for row, (temperature, k, p, _) in enumerate(settings.tolist()):
         if temperature > 0:
-            columns = (logits[row] >= _cutoff(logits[row], temperature, int(k), p)).nonzero()[:, 0]
+            kept = logits[row] >= _cutoff(logits[row], temperature, int(k), p)
+            columns = (kept & (logits[row] >= logits[row].max() + temperature * settings[row, 3].log())).nonzero()[:, 0]
             tokens = columns if ids is None else ids[row, columns].long()
             scores = logits[row, columns] / temperature + _noise(seeds[row], positions[row], tokens)
             drawn[row] = columns[scores.argmax()]

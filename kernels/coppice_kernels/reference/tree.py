@@ -55,12 +55,20 @@ def lay_out_tree(tree: Tensor, slots: Tensor, cursor: Tensor, max_depth: int, co
 
 
 def accept(
-    tree: Tensor, mask: Tensor, drawn: Tensor, slots: Tensor, cursor: Tensor, stops: Tensor, pages: Tensor, width: int
+    tree: Tensor,
+    mask: Tensor,
+    drawn: Tensor,
+    slots: Tensor,
+    cursor: Tensor,
+    stops: Tensor,
+    sizes: Tensor,
+    pages: Tensor,
+    width: int,
 ) -> Accepted:
     """Keep the deepest node whose whole ancestry is what the target drew [R], and advance the cursor past it.
 
     A path ends at one of the slot's `stops` [slots, K] or when its tokens run out; either leaves the slot no tokens,
-    and such a slot accepts nothing. `width` is P.
+    and such a slot accepts nothing. A slot uses only as many nodes as `sizes` [slots] gives it. `width` is P.
     """
     batch, _, nodes = tree.shape
     token, parent, depth = tree.unbind(1)
@@ -68,6 +76,7 @@ def accept(
     drawn = drawn.view(batch, nodes)
     ends = (drawn[..., None] == stops[slots, None]).any(2)
     wrong = (token != drawn.gather(1, parent.long())) | ends.gather(1, parent.long()) | (depth >= left)
+    wrong |= torch.arange(nodes, device=tree.device) >= sizes[slots, None]
     wrong[:, 0] = False
     best = torch.where((mask.bool() & wrong[:, None]).any(2), -1, depth).argmax(1, keepdim=True)
     count = torch.where(left > 0, depth.gather(1, best) + 1, 0)
@@ -79,11 +88,13 @@ def accept(
     page = pages[slots].gather(1, torch.where(step < count, positions // PAGE_SIZE, 0))
     locations = torch.where(step < count, page * PAGE_SIZE + positions % PAGE_SIZE, -1)
 
+    fed = torch.where(path == 0, anchor, token.gather(1, path))
     anchor = torch.where(left > 0, drawn.gather(1, best), anchor)
     cursor[slots] = torch.cat([length + count, anchor, torch.where(ends.gather(1, best), 0, left - count)], dim=1)
+    zero = torch.zeros_like(path)
+    places = torch.broadcast_tensors(positions, locations, slots[:, None], length + count, anchor, fed, zero, zero)
     return Accepted(
         report=torch.cat([count, drawn.gather(1, path), path], dim=1).int(),
         path=(path + torch.arange(batch, device=tree.device)[:, None] * nodes).int(),
-        places=torch.stack([positions, locations]).flatten(1).int(),
-        heads=torch.cat([slots[:, None], length + count, anchor], dim=1),
+        places=torch.stack(places).flatten(1).int(),
     )

@@ -1,0 +1,97 @@
+"""Grammars and thinking budgets, on a random hybrid with a byte-level tokenizer."""
+
+import json
+import random
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from coppice import Request, RequestError, SamplingParams, generate
+from coppice.grammar import Constraint, vocabulary
+
+from .checkpoints import VOCABULARY, random_prompt
+from .oracle import oracle_engine
+from .test_controls import deltas_of, tokens_of
+
+EOS, PROMPT = 0, random_prompt(12)
+WORDS = ["<|end|>", "true", "false", '{"', '":', "</", "think", *map(chr, range(33, 122))]
+WORDS[WORDS.index("^")], WORDS[WORDS.index("`")] = "{", "}"
+SCHEMA = {
+    "type": "object",
+    "properties": {"ok": {"type": "boolean"}, "note": {"type": "string", "pattern": "^[a-y]{18}$"}},
+    "required": ["ok", "note"],
+    "additionalProperties": False,
+    "x-guidance": {"whitespace_flexible": False},
+}
+JSON = SamplingParams(max_tokens=90, grammar=f"start: %json {json.dumps(SCHEMA)}")
+TOKENIZER = Tokenizer(models.BPE({word: i for i, word in enumerate(WORDS)}, []))
+TOKENIZER.pre_tokenizer, TOKENIZER.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+TOKENIZER.add_special_tokens(WORDS[:1])
+
+
+@pytest.fixture(scope="module")
+def model(hybrid, tmp_path_factory):
+    folder = shutil.copytree(hybrid.folder, tmp_path_factory.mktemp("worded") / "target")
+    TOKENIZER.save(str(folder / "tokenizer.json"))
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": EOS}))
+    return replace(hybrid, folder=folder)
+
+
+@pytest.mark.parametrize("budget", [None, 0, 5])
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_the_answer_is_plain_decodings_and_valid_whatever_is_drafted(model, budget, temperature):
+    sampling = replace(JSON, temperature=temperature, seed=1)
+    if budget is not None:
+        sampling = replace(sampling, reasoning_end="</think>", thinking_token_budget=budget)
+    (plain,) = generate(model.engine(speculation="off"), [PROMPT], sampling)
+    thought, _, answer = TOKENIZER.decode(plain.token_ids).rpartition("</think>")
+    assert set(json.loads(answer)) == {"ok", "note"} and plain.finish_reason == "stop"
+    assert thought == TOKENIZER.decode(plain.token_ids[: budget or 0])
+
+    (free,) = generate(model.engine(), [PROMPT], SamplingParams(max_tokens=90, ignore_eos=True))
+    escaping = plain.token_ids[: (budget or 0) + 8] + TOKENIZER.encode("Sure!{{").ids
+    for draft in (free.token_ids, escaping, plain.token_ids):
+        engine = oracle_engine(model.config(tree_nodes=40), [PROMPT + draft])
+        *done, bystander = generate(
+            engine, [PROMPT] * 4, [sampling] * 3 + [SamplingParams(max_tokens=90, ignore_eos=True)], 4
+        )
+        assert [d.token_ids for d in done] == [plain.token_ids] * 3 and bystander.token_ids == free.token_ids
+    assert done[0].tokens_per_round[0] == 16
+    resumed = Request("a", PROMPT + plain.token_ids[:20], sampling, resumed_tokens=20)
+    assert tokens_of(*deltas_of(engine, resumed)) == plain.token_ids[20:]
+
+
+def test_min_tokens_cannot_hold_back_a_finished_grammar(model):
+    (done,) = generate(model.engine(), [PROMPT], SamplingParams(grammar='start: "ab"', min_tokens=9, temperature=1))
+    assert (TOKENIZER.decode(done.token_ids), done.finish_reason) == ("ab", "stop")
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_each_node_gets_the_mask_of_its_own_path(model, seed):
+    rng, words = random.Random(seed), vocabulary(str(model.folder), VOCABULARY, (EOS,))
+
+    def masks(before, tokens, parents):
+        constraint, bits = Constraint(words, JSON.grammar, "</", 4), np.full((len(tokens), 3), -1, np.int32)
+        constraint.advance(before)
+        constraint.fill(bits, tokens, parents)
+        return [np.flatnonzero(np.unpackbits(row.view(np.uint8), bitorder="little")).tolist() for row in bits]
+
+    tokens, parents, paths = [0], [0], [[]]
+    for _ in range(60):
+        parents.append(parent := rng.choice([len(paths) - 1] * 3 + [rng.randrange(len(paths))]))
+        tokens.append(rng.choice([token for token in masks(paths[parent], [0], [0])[0] if token != EOS] or [1]))
+        paths.append([*paths[parent], tokens[-1]])
+    assert masks([], tokens, parents) == [masks(path, [0], [0])[0] for path in paths]
+
+
+def test_a_grammar_that_cannot_go_on_is_an_error(model):
+    (done,) = generate(model.engine(), [PROMPT], SamplingParams(grammar='start: "a" /[z~]/'))  # no token spells these
+    assert done.finish_reason == "error"
+
+
+def test_a_bad_grammar_is_refused(model):
+    with pytest.raises(RequestError, match=r"grammar.*Invalid type"):
+        model.engine().add(Request("a", PROMPT, SamplingParams(grammar='start: %json {"type": "thing"}')))
