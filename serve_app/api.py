@@ -1,15 +1,17 @@
 """The HTTP routes. They check a request fully before replying, so that a stream never opens on a bad one."""
 
 import asyncio
+import json
 import secrets
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
-from typing import Any, Protocol
+from importlib import metadata, resources
+from typing import Any, Protocol, TypeVar
 
 from fastapi import APIRouter, Depends, FastAPI, Response
 from fastapi import Request as HttpRequest
-from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi.responses import HTMLResponse, StreamingResponse
 from starlette.exceptions import HTTPException
 
 from coppice import Delta, Request, RequestError
@@ -18,13 +20,25 @@ from coppice.pair import default_sampling
 from coppice.request import RequestLimits
 from coppice.text import Tokenizer
 
+from .chat.template import Template
+from .dialects.bodies import Body, Generation
+from .dialects.chat_completions import ChatBody
+from .dialects.completions import CompletionBody
+from .dialects.messages import MessageBody
+from .dialects.responses import ResponseBody
+from .dialects.tokens import DetokenizeBody, TokenizeBody
 from .errors import ApiError
-from .replies import ChatReply, Reply
+from .metrics import Metrics
 from .resume import resuming
-from .schemas import MOST_CHOICES, ChatRequest, CompletionRequest, Generation
 
 MOST_BODY_BYTES = 32 * 2**20
 _HEALTH_SECONDS = 10
+_STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+_PAGE_POLICY = (
+    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:"
+)
+B = TypeVar("B", bound=Body)
+T = TypeVar("T")
 
 
 class Backend(Protocol):
@@ -46,50 +60,93 @@ async def _body(http: HttpRequest) -> bytes:
     return bytes(body)
 
 
+def _json(data: dict[str, Any], status: int = 200) -> Response:
+    return Response(json.dumps(data), status, media_type="application/json")
+
+
 class _Routes:
     def __init__(self, config: ServerConfig, backend: Backend) -> None:
         self._backend, self._config, self._key, self._open = backend, config, config.api_key, 0
         self._name, self._created = config.served_model_name or config.model, int(time.time())
-        self._tokenizer, self._defaults = Tokenizer(config.model, config.chat_template), default_sampling(config)
+        self._template = Template(Tokenizer(config.model, config.chat_template))
+        self._defaults, self._metrics = default_sampling(config), Metrics(self._name)
 
     async def authorise(self, http: HttpRequest) -> None:
-        scheme, _, sent = http.headers.get("authorization", "").partition(" ")
-        if self._key and not (
-            scheme.lower() == "bearer" and secrets.compare_digest(sent.encode("latin-1"), self._key.encode())
-        ):
-            raise ApiError(401, "send the server's API key as `Authorization: Bearer KEY`", code="invalid_api_key")
+        scheme, _, token = http.headers.get("authorization", "").partition(" ")
+        sent = (token if scheme.lower() == "bearer" else "", http.headers.get("x-api-key", ""))
+        if self._key and not any(secrets.compare_digest(key.encode("latin-1"), self._key.encode()) for key in sent):
+            raise ApiError(
+                401, "send the server's API key as `Authorization: Bearer KEY` or `x-api-key`", code="invalid_api_key"
+            )
+
+    async def page(self) -> Response:
+        page = resources.files(__package__).joinpath("page.html").read_bytes()
+        return HTMLResponse(page, headers={"Content-Security-Policy": _PAGE_POLICY})
+
+    async def version(self) -> Response:
+        return _json({"version": metadata.version("coppice")})
 
     async def health(self) -> Response:
         try:
-            return JSONResponse({"status": "ok", **await asyncio.wait_for(self._backend.status(), _HEALTH_SECONDS)})
+            return _json({"status": "ok", **await asyncio.wait_for(self._backend.status(), _HEALTH_SECONDS)})
         except Exception as error:
-            raise ApiError(503, f"the engine is not answering ({type(error).__name__}); see `serve status`") from error
+            raise _down(error) from error
+
+    async def metrics(self) -> Response:
+        try:
+            status = await asyncio.wait_for(self._backend.status(), _HEALTH_SECONDS)
+        except Exception:
+            status = None
+        body, content_type = self._metrics.render(status)
+        return Response(body, headers={"Content-Type": content_type})
+
+    async def _limits(self) -> RequestLimits:
+        try:
+            return await self._backend.limits()
+        except Exception as error:
+            raise _down(error) from error
 
     async def models(self) -> Response:
-        limits = await self._backend.limits()
         model = {
             "id": self._name,
             "object": "model",
             "created": self._created,
             "owned_by": "coppice",
-            "max_model_len": limits.max_model_len,
+            "max_model_len": (await self._limits()).max_model_len,
         }
-        return JSONResponse({"object": "list", "data": [model]})
+        return _json({"object": "list", "data": [model]})
 
-    async def chat(self, http: HttpRequest) -> Response:
-        body = ChatRequest.parse(await _body(http))
-        messages = [message.for_template() for message in body.messages]
-        prompt = await asyncio.to_thread(self._tokenizer.encode_chat, messages, body.chat_template_kwargs)
-        return await self._answer(ChatReply, body, [prompt])
+    async def _read(self, http: HttpRequest, kind: type[B], work: Callable[[B, RequestLimits], T]) -> tuple[B, T]:
+        """The body and what `work` makes of it, both off the event loop."""
+        raw, limits = await _body(http), await self._limits()
 
-    async def completions(self, http: HttpRequest) -> Response:
-        body = CompletionRequest.parse(await _body(http))
-        if len(body.prompt) * (body.n or 1) > MOST_CHOICES:
-            raise RequestError("prompt", f"prompts times n may be at most {MOST_CHOICES}; send several requests")
-        prompts = await asyncio.to_thread(
-            lambda: [self._tokenizer.encode(p) if isinstance(p, str) else p for p in body.prompt]
+        def read() -> tuple[B, T]:
+            body = kind.parse(raw)
+            if body.model and body.model != self._name:
+                message = f"model: {body.model!r} is not served here; use {self._name!r}"
+                raise ApiError(404, message, "model", "model_not_found")
+            try:
+                return body, work(body, limits)
+            except RequestError as error:
+                raise RequestError(body.field_name(error.field), error.message, error.code) from None
+
+        return await asyncio.to_thread(read)
+
+    async def tokenize(self, http: HttpRequest) -> Response:
+        _, reply = await self._read(
+            http, TokenizeBody, lambda body, limits: body.tokenize(self._template, limits.max_model_len)
         )
-        return await self._answer(Reply, body, prompts)
+        return _json(reply)
+
+    async def detokenize(self, http: HttpRequest) -> Response:
+        _, reply = await self._read(
+            http, DetokenizeBody, lambda body, limits: body.detokenize(self._template, limits.vocab_size)
+        )
+        return _json(reply)
+
+    async def count_tokens(self, http: HttpRequest) -> Response:
+        _, (prompt,) = await self._read(http, MessageBody, lambda body, _: body.prompts(self._template))
+        return _json({"input_tokens": len(prompt.token_ids)})
 
     async def _generate(self, request: Request) -> AsyncGenerator[Delta, None]:
         self._open += 1
@@ -100,32 +157,24 @@ class _Routes:
         finally:
             self._open -= 1
 
-    async def _answer(self, kind: type[Reply], body: Generation, prompts: list[list[int]]) -> Response:
-        if body.model and body.model != self._name:
-            raise ApiError(
-                404, f"model: {body.model!r} is not served here; use {self._name!r}", "model", "model_not_found"
+    def answering(self, kind: type[Generation]) -> Callable[[HttpRequest], Any]:
+        async def answer(http: HttpRequest) -> Response:
+            body, run = await self._read(
+                http, kind, lambda body, limits: body.prepare(self._name, self._template, self._defaults, limits)
             )
-        samplings = [body.sampling(self._defaults, choice) for choice in range(body.n or 1)]
-        reply, limits = (
-            kind(self._name, self._tokenizer, prompts, samplings, body.stop or ()),
-            await self._backend.limits(),
-        )
-        for request in reply.requests:
-            try:
-                limits.check(request)
-            except RequestError as error:
-                field = "messages" if kind is ChatReply and error.field == "prompt" else error.field
-                raise RequestError(field, error.message, error.code) from None
-        if self._open and self._open + len(reply.requests) > self._config.max_open_requests:
-            raise ApiError(
-                429,
-                f"{self._open} requests are open and max_open_requests is {self._config.max_open_requests}; retry soon",
-                code="rate_limit_exceeded",
-            )
-        if not body.stream:
-            return JSONResponse(await reply.whole(self._generate))
-        events = reply.events(self._generate, bool(body.stream_options and body.stream_options.include_usage))
-        return StreamingResponse(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
+            if self._open and self._open + len(run.choices) > (most := self._config.max_open_requests):
+                message = f"{self._open} requests are open and max_open_requests is {most}; retry soon"
+                raise ApiError(429, message, code="rate_limit_exceeded")
+            reply, steps = body.reply(run), run.steps(self._generate, self._metrics)
+            if not body.stream:
+                return _json(await reply.whole(steps))
+            return StreamingResponse(reply.events(steps), media_type="text/event-stream", headers=_STREAM_HEADERS)
+
+        return answer
+
+
+def _down(error: Exception) -> ApiError:
+    return ApiError(503, f"the engine is not answering ({type(error).__name__}); see `serve status`")
 
 
 async def _explain(http: HttpRequest, error: Exception) -> Response:
@@ -134,18 +183,26 @@ async def _explain(http: HttpRequest, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = ApiError(error.status_code, f"{http.method} {http.url.path}: {error.detail}")
     assert isinstance(error, ApiError)
-    return error.response()
+    return _json(error.anthropic_body() if "/v1/messages" in http.url.path else error.body(), error.status)
 
 
 def create_app(config: ServerConfig, backend: Backend) -> FastAPI:
     routes = _Routes(config, backend)
-    v1 = APIRouter(prefix="/v1", dependencies=[Depends(routes.authorise)])
-    v1.get("/models")(routes.models)
-    v1.post("/chat/completions")(routes.chat)
-    v1.post("/completions")(routes.completions)
+    keyed = APIRouter(dependencies=[Depends(routes.authorise)])
+    keyed.post("/v1/chat/completions")(routes.answering(ChatBody))
+    keyed.post("/v1/completions")(routes.answering(CompletionBody))
+    keyed.post("/v1/responses")(routes.answering(ResponseBody))
+    keyed.post("/v1/messages")(routes.answering(MessageBody))
+    keyed.post("/v1/messages/count_tokens")(routes.count_tokens)
+    keyed.get("/v1/models")(routes.models)
+    keyed.post("/tokenize")(routes.tokenize)
+    keyed.post("/detokenize")(routes.detokenize)
     app = FastAPI(openapi_url=None)  # FastAPI's own pages load scripts from other hosts
+    app.get("/")(routes.page)
     app.get("/health")(routes.health)
-    app.include_router(v1)
+    app.get("/metrics")(routes.metrics)
+    app.get("/version")(routes.version)
+    app.include_router(keyed)
     for kind in (ApiError, RequestError, HTTPException):
         app.add_exception_handler(kind, _explain)
     return app

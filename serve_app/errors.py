@@ -1,16 +1,22 @@
-"""Errors in the shape that OpenAI's clients read."""
+"""Errors in the shapes that OpenAI's and Anthropic's clients read."""
 
 from typing import Any
 
-from fastapi.responses import JSONResponse
-
 from coppice import RequestError
+
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
 
 
 class ApiError(Exception):
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(status, message, param, code)
-        self.status, self.message, self.param, self.code = status, message, param, code
+        self.status, self.param, self.code = status, param, code
+        self.message = message.encode(errors="replace").decode()  # it may quote a request's broken Unicode
 
     @classmethod
     def from_request_error(cls, error: RequestError) -> "ApiError":
@@ -18,8 +24,8 @@ class ApiError(Exception):
 
     def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        message = self.message.encode(errors="replace").decode()  # it may quote a request's broken Unicode
-        return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
+        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
 
-    def response(self) -> JSONResponse:
-        return JSONResponse(self.body(), self.status)
+    def anthropic_body(self) -> dict[str, Any]:
+        kind = "api_error" if self.status >= 500 else _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": self.message}}

@@ -4,22 +4,32 @@ import asyncio
 import logging
 import secrets
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import replace
 
 from coppice import Delta, Request, RequestError
 
-from .replies import Generate
-
+Generate = Callable[[Request], AsyncGenerator[Delta, None]]
 _RETRY_SECONDS = 0.5
 log = logging.getLogger(__name__)
 
 
 def _continued(request: Request, output: list[int], attempt: int) -> Request:
-    limit = request.sampling.max_tokens
-    sampling = replace(request.sampling, max_tokens=limit and limit - len(output))
-    return Request(f"{request.id}/{attempt}", request.prompt_token_ids + output, sampling)
+    left = request.sampling.max_tokens and request.sampling.max_tokens - len(output)
+    # min_tokens counts the earlier output, yet may not exceed max_tokens; `_capped` then keeps the limit.
+    sampling = replace(request.sampling, max_tokens=left if left and left >= request.sampling.min_tokens else None)
+    prompt = request.prompt_token_ids + output
+    return replace(
+        request, id=f"{request.id}/{attempt}", prompt_token_ids=prompt, sampling=sampling, resumed_tokens=len(output)
+    )
+
+
+def _capped(delta: Delta, left: int) -> Delta:
+    if len(delta.token_ids) < left + (delta.finish_reason is not None):
+        return delta
+    logprobs = delta.logprobs and delta.logprobs[:left]
+    return replace(delta, token_ids=delta.token_ids[:left], logprobs=logprobs, finish_reason="length")
 
 
 async def resuming(generate: Generate, request: Request, seconds: float) -> AsyncGenerator[Delta, None]:
@@ -37,6 +47,8 @@ async def resuming(generate: Generate, request: Request, seconds: float) -> Asyn
                 while True:
                     async with asyncio.timeout(deadline and deadline - time.monotonic()):
                         delta = await anext(deltas)
+                    if attempt and request.sampling.max_tokens:
+                        delta = _capped(delta, request.sampling.max_tokens - len(output))
                     output += delta.token_ids
                     deadline = None
                     yield delta

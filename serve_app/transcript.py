@@ -1,46 +1,80 @@
-"""Turning runs of tokens into text that can be sent. The result does not depend on how the runs are cut."""
+"""Turning runs of tokens into pieces that can be sent. The result does not depend on how the runs are cut."""
 
 from collections.abc import Sequence
+from itertools import groupby
 
 from coppice import Delta
-from coppice.request import FinishReason
 from coppice.text import Tokenizer
+
+from .chat.calls import Piece
+from .chat.conversation import TAGS
+from .chat.parser import Parser
+
+
+class Stops:
+    """Holds back what may be the start of a stop string. A place that cannot start one is never looked at again."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops, self._firsts = stops, {stop[0] for stop in stops}
+        self.held = ""
+        self.found: str | None = None
+
+    def release(self, piece: str, may_stop: bool) -> str:
+        text, seen = self.held + piece, len(self.held)
+        places = ((text.find(stop, max(seen - len(stop) + 1, 0)), stop) for stop in self._stops if may_stop)
+        if found := [place for place in places if place[0] >= 0]:
+            (at, self.found), self.held = min(found), ""
+            return text[:at]
+        starts = (at for at in range(len(text)) if text[at] in self._firsts)
+        cut = next((at for at in starts if any(stop.startswith(text[at:]) for stop in self._stops)), len(text))
+        self.held = text[cut:]
+        return text[:cut]
 
 
 class Transcript:
-    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str]) -> None:
-        self._tokenizer, self._decode, self._stops = tokenizer, tokenizer.decoder(), stops
-        self._shown: list[int] = []
-        self._decoded = 0  # characters so far
-        self._held = ""  # the end of the text, which may be the start of a stop string
-        self.tokens = 0
-        self.finish_reason: FinishReason | None = None
+    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], min_tokens: int, parser: Parser | None) -> None:
+        self._decode, self._min_tokens, self._parser = tokenizer.decoder(TAGS if parser else ()), min_tokens, parser
+        self._stops = Stops(stops) if stops else None
+        self.tokens = self.reasoning_tokens = 0
+        self.finish_reason: str | None = None  # the engine's, or tool_calls
 
-    def feed(self, delta: Delta) -> str:
-        """The text that is now safe to send. Once `finish_reason` is set there is no more."""
-        text = ""
+    @property
+    def stop_string(self) -> str | None:
+        return self._stops.found if self._stops else None
+
+    def feed(self, delta: Delta) -> list[Piece]:
+        """What is now safe to send. Once `finish_reason` is set there is no more."""
+        stops, parser, reason, texts = self._stops, self._parser, delta.finish_reason, []
         for i, token in enumerate(delta.token_ids, 1):
             self.tokens += 1
-            if i < len(delta.token_ids) or delta.finish_reason != "stop":
-                self._shown.append(token)
-                text += self._release(self._decode(token))
-            if self.finish_reason:
-                return text
-        if delta.finish_reason:
-            # Whole characters can be waiting behind a cut-off one, which is dropped.
-            text += self._release(self._tokenizer.decode(self._shown).rstrip("\ufffd")[self._decoded :])
-            self.finish_reason = self.finish_reason or delta.finish_reason
-            text += self._held
-        return text
+            if i == len(delta.token_ids) and reason == "stop":
+                break
+            text = self._decode(token)
+            if stops:
+                text = stops.release(text, self.tokens > self._min_tokens)
+            if parser:
+                was_thinking = parser.thinking
+                parser.feed(text)
+                self.reasoning_tokens += was_thinking or parser.thinking
+            else:
+                texts.append(text)
+            if (stops and stops.found) or (parser and parser.done):
+                reason = "stop"
+                break
+        held, self.finish_reason = stops.held if stops and reason else "", reason
+        if not parser:
+            return [Piece("text", text)] if (text := "".join(texts) + held) else []
+        if reason:
+            parser.feed(held)
+            parser.end(cut=reason != "stop")
+            self.finish_reason = "tool_calls" if reason == "stop" and parser.called else reason
+        pieces, parser.pieces = parser.pieces, []
+        return _joined(pieces) if len(pieces) > 1 else pieces
 
-    def _release(self, piece: str) -> str:
-        self._decoded += len(piece)
-        text = self._held + piece
-        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.finish_reason, self._held = "stop", ""
-            return text[: min(found)]
-        cut = next(
-            (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops)), len(text)
-        )
-        self._held = text[cut:]
-        return text[:cut]
+
+def _joined(pieces: list[Piece]) -> list[Piece]:
+    joined: list[Piece] = []
+    for kind, alike in groupby(pieces, lambda piece: piece.kind):
+        texts = [piece.text for piece in alike]
+        joined += [Piece(kind, text) for text in (texts if kind == "call" else ["".join(texts)])]
+    return joined

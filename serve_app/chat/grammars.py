@@ -1,0 +1,125 @@
+"""llguidance grammars for a JSON answer and for tool calls."""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .calls import FUNCTION, FUNCTION_END, PARAMETER, PARAMETER_END
+from .conversation import CALL, CALL_END, Schema, Tool, ToolForm
+from .parameters import branches, properties
+
+_ANSWER_LAYOUT = {"whitespace_pattern": r"[ \t]|\n[ \t]{0,40}"}  # bounded, so that a model cannot idle in it
+_CALL_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_ANY = "/(?s:.*)/"
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _json(schema: Schema, options: dict[str, Any]) -> str:
+    return f"%json {json.dumps(schema | {'x-guidance': options})}"
+
+
+def _without(*marks: str) -> str:
+    return f"{_ANY} & ~({_ANY} ({' | '.join(map(_quoted, marks))}) {_ANY})"
+
+
+def _rerooted(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {
+            key: f"#/$defs/root{item[1:]}" if key == "$ref" and str(item).startswith("#") else _rerooted(item)
+            for key, item in value.items()
+        }
+    return list(map(_rerooted, value)) if isinstance(value, list) else value
+
+
+def _standing_alone(root: Schema, part: Schema) -> Schema:
+    """A part of a schema, with what it refers to."""
+    moved = _rerooted(part)
+    return part if moved == part else moved | {"$defs": {"root": _rerooted(root)}}
+
+
+def _raw_string(schema: Schema) -> str:
+    if "enum" in schema:
+        return " | ".join(map(_quoted, schema["enum"]))
+    terms = ["RAW"]
+    if "minLength" in schema or "maxLength" in schema:
+        least, most = (schema.get(name) for name in ("minLength", "maxLength"))
+        terms.append(f"/(?s:.{{{least if type(least) is int else 0},{most if type(most) is int else ''}}})/")
+    if isinstance(pattern := schema.get("pattern"), str):
+        from llguidance import regex_to_lark
+
+        inner = regex_to_lark(pattern.removeprefix("^").removesuffix("$"), "dw")
+        terms.append(f"({'' if pattern.startswith('^') else _ANY} /{inner}/ {'' if pattern.endswith('$') else _ANY})")
+    return " & ".join(terms)
+
+
+class Grammar:
+    """Collects rules, and gives the expressions that stand for them."""
+
+    def __init__(self, added_id: Callable[[str], int | None]) -> None:
+        self._added_id = added_id
+        self._rules: dict[str, str] = {}  # names by definition
+
+    def _rule(self, definition: str, prefix: str = "rule") -> str:
+        return self._rules.setdefault(definition, f"{prefix}_{len(self._rules)}")
+
+    def _tag(self, text: str) -> str:
+        """llguidance matches an added token only by its id, never by its text."""
+        token = self._added_id(text)
+        return _quoted(text) if token is None else f"<[{token}]>"
+
+    def answer(self, schema: Schema) -> str:
+        return self._rule(_json(schema, _ANSWER_LAYOUT))
+
+    def calls(self, form: ToolForm, tools: Sequence[Tool], several: bool, after_text: bool = False) -> str:
+        """One or more calls; `after_text`, any text and then perhaps calls."""
+        body = self._rule(" | ".join(map(self._xml_call if form == "xml" else self._json_call, tools)))
+        rest, opener = f"{body} {self._tag(CALL_END)}", self._tag(CALL)
+        more = f' ("\\n" {opener} {rest})*' if several else ""
+        if not after_text:
+            return f"{opener} {rest}{more}"
+        text = self._rule(_without(CALL, FUNCTION), "TEXT")
+        if self._added_id(CALL) is not None:
+            return f"{text} ({opener} {rest}{more})?"
+        return f"{text} | {self._rule(f'{text} {opener}', 'TEXT')} {rest}{more}"
+
+    def _json_call(self, tool: Tool) -> str:
+        closed = {"additionalProperties": False} if "properties" in tool.parameters else {}
+        schema = {"type": "object"} | closed | tool.parameters
+        arguments = self._rule(_json(schema, _CALL_LAYOUT | {"lenient": not tool.strict}))
+        head = f'\n{{"name": {_quoted(tool.name)}, "arguments": '
+        return f'{_quoted(head)} {arguments} "}}\\n"'
+
+    def _xml_call(self, tool: Tool) -> str:
+        shapes = []
+        for shape in branches(tool.parameters, tool.parameters):
+            listed = shape.get("required")
+            required = [key for key in listed if isinstance(key, str)] if isinstance(listed, list) else []
+            declared = properties(shape)
+            items = [
+                self._xml_parameter(tool, key, declared.get(key)) + ("" if key in required else "?")
+                for key in dict.fromkeys([*declared, *required])
+            ]
+            shapes.append(" ".join([*items, _quoted(FUNCTION_END + "\n")]))
+        head = f"\n{FUNCTION}{tool.name}>\n"
+        return f"{_quoted(head)} ({' | '.join(shapes)})"
+
+    def _xml_parameter(self, tool: Tool, key: str, schema: Any) -> str:
+        head, end = _quoted(f"{PARAMETER}{key}>\n"), _quoted(f"\n{PARAMETER_END}\n")
+        found = list(branches(tool.parameters, schema))
+        strings = [_raw_string(branch) for branch in found if branch.get("type", "string") == "string"]
+        # A value and its closing tag are one lexeme, as the lexer would otherwise run past the value's end.
+        values = [self._rule(f"({string}) {end}", "VALUE") for string in strings]
+        if "RAW" not in strings:
+            options = _CALL_LAYOUT | {"lenient": not tool.strict}
+            others = (branch for branch in found if branch.get("type", "string") != "string")
+            values += [f"{self._rule(_json(_standing_alone(tool.parameters, b), options))} {end}" for b in others]
+        return self._rule(f"{head} ({' | '.join(values)})")
+
+    def text(self, alternatives: Sequence[str], after_reasoning: bool = False) -> str:
+        gap = "/\\n{1,2}/? " if after_reasoning else ""
+        rules = [f"{name}: {definition}" for definition, name in self._rules.items()]
+        raw = f"RAW: {_without(PARAMETER, PARAMETER_END, FUNCTION_END)}"
+        return "\n".join([f"start: {gap}({' | '.join(alternatives)})", *rules, raw])

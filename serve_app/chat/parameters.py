@@ -1,0 +1,84 @@
+"""What a tool's schema says of its parameters. The XML form needs it, since it writes strings without quotes."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import unquote
+
+from .conversation import Schema
+
+_TYPES = {
+    type(None): "null",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    str: "string",
+    list: "array",
+    dict: "object",
+}
+_PYTHON = {"True": "true", "False": "false", "None": "null"}  # as Qwen3.5's template writes them
+_MOST_BRANCHES = 1000
+
+
+def _referred(root: Schema, reference: str) -> Any:
+    found: Any = root if reference.startswith("#") else None
+    for step in reference.split("/")[1:]:
+        key = unquote(step).replace("~1", "/").replace("~0", "~")
+        if isinstance(found, list):
+            found = {str(i): item for i, item in enumerate(found)}
+        found = found.get(key) if isinstance(found, dict) else None
+    return found
+
+
+def branches(root: Schema, schema: Any) -> Iterator[Schema]:
+    """The alternatives that a schema allows, each with one `type` or none."""
+    waiting = [schema]
+    for _ in range(_MOST_BRANCHES):  # references may form a cycle
+        if not waiting:
+            return
+        match schema := waiting.pop():
+            case {"$ref": str(reference), **rest} if isinstance(found := _referred(root, reference), dict):
+                waiting.append(found | rest)
+            case {"allOf": [dict(only)], **rest}:
+                waiting.append(only | rest)
+            case {"anyOf": list(options), **rest} | {"oneOf": list(options), **rest}:
+                waiting += [rest | option for option in options[::-1] if isinstance(option, dict)]
+            case {"const": value}:
+                yield {"type": _TYPES[type(value)], "enum": [value]}
+            case {"enum": list(values)}:
+                for kind, name in _TYPES.items():
+                    if alike := [value for value in values if type(value) is kind]:
+                        yield {"type": name, "enum": alike}
+            case {"type": list(names), **rest}:
+                waiting += [rest | {"type": name} for name in names[::-1]]
+            case {"allOf": list(parts), **rest} if "type" not in rest:
+                typed_parts = (part for part in parts if isinstance(part, dict) and "type" in part)
+                waiting.append(schema | {"type": part["type"]} if (part := next(typed_parts, None)) else {})
+            case _:
+                yield schema if isinstance(schema, dict) else {}
+
+
+def properties(root: Schema) -> dict[str, Any]:
+    declared = (branch.get("properties") for branch in branches(root, root))
+    return {key: schema for found in declared if isinstance(found, dict) for key, schema in found.items()}
+
+
+def types(options: list[Schema]) -> set[str]:
+    """With "any" for an alternative that names none."""
+    return {str(option.get("type", "any")) for option in options}
+
+
+def _refuse(constant: str) -> None:
+    raise ValueError(constant)
+
+
+def typed(text: str, options: list[Schema]) -> str:
+    """A value's JSON. Text that is no JSON of an allowed type stays a string."""
+    literal, allowed = _PYTHON.get(text.strip(), text.strip()), types(options)
+    try:
+        kind = _TYPES[type(json.loads(literal, parse_constant=_refuse))]
+    except (ValueError, RecursionError):
+        kind = "string"
+    fits = "string" not in allowed or kind in allowed or (kind == "integer" and "number" in allowed)
+    listed = any(text in option["enum"] for option in options if isinstance(option.get("enum"), list))
+    return literal if fits and kind != "string" and not listed else json.dumps(text, ensure_ascii=False)

@@ -1,0 +1,119 @@
+"""Splitting a chat's output into reasoning, text and tool calls, with one result however the text is cut."""
+
+import re
+from collections.abc import Sequence
+from typing import Literal
+
+from .calls import FORMS, Piece
+from .conversation import CALL, THINK, THINK_END, Tool, ToolForm
+from .reader import Reader, Reading
+
+Start = Literal["reasoning", "either", "answer"]  # either: the model may open a reasoning block itself
+_LINE_BREAKS = re.compile(r"[\r\n]*")
+
+
+class Parser:
+    """Feed it, end it, and take its `pieces` whenever you like."""
+
+    def __init__(
+        self, start: Start, form: ToolForm = "json", tools: Sequence[Tool] = (), one_call: bool = False
+    ) -> None:
+        self._form, self._tools, self._one_call = form, tools, one_call
+        self._reader = Reader()
+        self._calls = FORMS[form](self._reader, tools, self._emit)
+        self._openers = self._calls.OPENERS if tools else ()
+        self._space: list[str] = []  # held, as it is dropped at the end of reasoning and around calls
+        self._last: str | None = None  # the kind of the last piece of reasoning or text
+        self._broken = False  # some call's arguments never ended
+        self.pieces: list[Piece] = []
+        self.thinking = start == "reasoning"
+        self.done = False  # nothing that follows would be used
+        self._reading = self._read(start)
+
+    @property
+    def called(self) -> bool:
+        """There are calls, and all are whole."""
+        return bool(self._calls.count) and not self._broken
+
+    def feed(self, text: str) -> None:
+        self._reader.add(text)
+        next(self._reading, None)
+
+    def end(self, cut: bool) -> None:
+        self._reader.ended, self._reader.cut = True, cut
+        next(self._reading, None)
+
+    def _emit(self, piece: Piece) -> None:
+        if piece.text:
+            self.pieces.append(piece)
+
+    def _say(self, text: str) -> None:
+        kind: Literal["reasoning", "text"] = "reasoning" if self.thinking else "text"
+        if body := text.rstrip():
+            whole = "".join(self._space) + body
+            first = self._last != kind and (self.thinking or self._calls.count)
+            self._emit(Piece(kind, whole.lstrip() if first else whole))
+            self._last = kind
+            self._space.clear()
+        self._space.append(text[len(body) :])
+
+    def _read(self, start: Start) -> Reading[None]:
+        reader = self._reader
+        if start != "answer":
+            self._say((yield from reader.span()))
+            self.thinking = bool((yield from reader.take(THINK))) or self.thinking
+        if self.thinking:
+            yield from self._reasoning()
+        if self._openers:
+            yield from self._answer()
+        else:
+            while (yield from reader.peek()):
+                self._emit(Piece("text", "".join(self._space) + reader.rest()))
+                self._space.clear()
+        if not self._calls.count:
+            self._emit(Piece("text", "".join(self._space)))
+        self.done = True
+
+    def _reasoning(self) -> Reading[None]:
+        reader, held = self._reader, list[str]()
+        marks = (THINK_END, CALL) if self._tools else (THINK_END,)
+        while (yield from reader.until(self._say, *marks)) == CALL:
+            gap = yield from reader.span()
+            if head := (yield from reader.take(self._calls.HEAD)):
+                held = [CALL, gap, head]  # a call or a thought about one: that depends on whether an answer follows
+                yield from reader.until(held.append, THINK_END)
+                break
+            self._say(CALL + gap)
+        self.thinking = False
+        yield from reader.span(_LINE_BREAKS)
+        gap = (yield from reader.span()) if held else ""
+        if held:
+            answered = yield from reader.peek()
+            self._settle("".join(held), may_call=not answered and not reader.cut)
+        self._space = [gap]
+
+    def _settle(self, held: str, may_call: bool) -> None:
+        inner = Parser("answer", self._form, self._tools, self._one_call)
+        if may_call:
+            inner.feed(held)
+            inner.end(cut=False)
+        self.thinking = True
+        self._say("".join(piece.text for piece in inner.pieces if piece.kind == "text") if inner.called else held)
+        self.thinking = False
+        if inner.called:
+            self.pieces += [piece for piece in inner.pieces if piece.kind != "text"]
+            self._calls.count = inner._calls.count
+
+    def _answer(self) -> Reading[None]:
+        reader, calls = self._reader, self._calls
+        while opener := (yield from reader.until(self._say, *self._openers)):
+            count = calls.count
+            record = reader.record = [opener]
+            yield from calls.read(opener)
+            reader.record = None
+            if calls.count > count:
+                self._broken |= calls.unfinished
+                if self._one_call:
+                    return
+            elif (yield from reader.peek()) or not reader.cut:
+                self._say("".join(record))

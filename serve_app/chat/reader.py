@@ -1,0 +1,85 @@
+"""Reading text that is still arriving. Each method is a generator that yields when it needs more.
+
+No more than the start of a mark is ever looked at twice, so reading takes linear time.
+"""
+
+import re
+from collections.abc import Callable, Generator
+from functools import cache
+from typing import TypeVar
+
+T = TypeVar("T")
+Reading = Generator[None, None, T]
+Sink = Callable[[str], object]
+_SPACE = re.compile(r"\s*")
+
+
+@cache
+def _patterns(marks: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str], int]:
+    """For a whole mark, and for the start of one at the end of the text; and the longest mark's length."""
+    starts = "|".join(re.escape(mark[:end]) for mark in marks for end in range(len(mark)))
+    return re.compile("|".join(map(re.escape, marks))), re.compile(rf"(?:{starts})\Z"), max(map(len, marks))
+
+
+class Reader:
+    def __init__(self) -> None:
+        self._text, self._at = "", 0
+        self.ended = False
+        self.cut = False  # it ended at the token limit, so the start of a mark is dropped and not taken for text
+        self.record: list[str] | None = None  # gets all that is read
+
+    def add(self, text: str) -> None:
+        self._text, self._at = self._text[self._at :] + text, 0
+
+    def _advance(self, end: int) -> str:
+        piece, self._at = self._text[self._at : end], end
+        if self.record is not None:
+            self.record.append(piece)
+        return piece
+
+    def until(self, sink: Sink, *marks: str) -> Reading[str | None]:
+        """Pass on the text before the next mark, and return the mark, or None at the end."""
+        whole, start, longest = _patterns(marks)
+        while not (found := whole.search(self._text, self._at)):
+            held = start.search(self._text, max(self._at, len(self._text) - longest))
+            assert held  # the empty start always matches
+            sink(self._advance(len(self._text) if self.ended and not self.cut else held.start()))
+            if self.ended:
+                self._at = len(self._text)
+                return None
+            yield
+        sink(self._advance(found.start()))
+        return self._advance(found.end())
+
+    def take(self, *marks: str) -> Reading[str | None]:
+        """The mark that comes next, if one does."""
+        whole, start, _ = _patterns(marks)
+        while not (found := whole.match(self._text, self._at)):
+            if not start.match(self._text, self._at):
+                return None
+            if self.ended:
+                self._at = len(self._text) if self.cut else self._at
+                return None
+            yield
+        return self._advance(found.end())
+
+    def span(self, characters: re.Pattern[str] = _SPACE) -> Reading[str]:
+        """The run that comes next, of a pattern like `[abc]*`."""
+        pieces = []
+        while True:
+            found = characters.match(self._text, self._at)
+            assert found
+            pieces.append(self._advance(found.end()))
+            if self._at < len(self._text) or self.ended:
+                return "".join(pieces)
+            yield
+
+    def peek(self) -> Reading[str]:
+        """The next character, or nothing at the end."""
+        while self._at == len(self._text) and not self.ended:
+            yield
+        return self._text[self._at : self._at + 1]
+
+    def rest(self) -> str:
+        """All that has arrived."""
+        return self._advance(len(self._text))

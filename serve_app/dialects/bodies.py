@@ -1,0 +1,205 @@
+"""What the request bodies of all the APIs share. Unknown fields are ignored, unless known to change the output."""
+
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from coppice import Request, RequestError, SamplingParams
+from coppice.request import RequestLimits
+
+from ..chat.conversation import Conversation, Schema
+from ..chat.template import Prompt, Template
+from ..errors import ApiError
+from ..run import Choice, Run
+from .replies import Reply, new_id
+
+MOST_CHOICES = 128
+# Fields of other servers that this one does not honour, with the values that ask for nothing.
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("audio", "web_search_options", "prompt_logprobs", "prompt_embeds", "allowed_token_ids"), ()),
+    **dict.fromkeys(("structured_outputs", "structural_tag", "json_schema", "regex", "ebnf"), ()),
+    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
+    **dict.fromkeys(("truncate_prompt_tokens", "chat_template", "lora_path", "custom_logit_processor"), ()),
+    **dict.fromkeys(("previous_response_id", "conversation", "prompt", "container", "stop_regex"), ()),
+    **dict.fromkeys(("functions", "documents", "bad_words", "logits_processors", "mcp_servers", "tools"), ([],)),
+    **dict.fromkeys(("echo", "use_beam_search", "include_stop_str_in_output", "no_stop_trim"), (False,)),
+    **dict.fromkeys(("background", "return_token_ids", "return_tokens_as_token_ids"), (False,)),
+    **dict.fromkeys(("logprobs", "top_logprobs", "continue_final_message", "add_special_tokens", "trace"), (False,)),
+    **dict.fromkeys(("skip_special_tokens", "include_reasoning", "separate_reasoning"), (True,)),
+    **dict.fromkeys(("best_of", "n", "length_penalty", "typical_p", "add_generation_prompt"), (1,)),
+    **dict.fromkeys(("function_call", "tool_choice"), ("none", "auto")),
+    **dict.fromkeys(("thinking_token_budget", "reasoning_effort", "stop"), ()),  # on routes that do not declare them
+    "response_format": ({"type": "text"},),
+    "suffix": ("",),
+    "modalities": (["text"],),
+    "truncation": ("disabled",),
+}
+_DEFAULTED = ("temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
+
+
+def _listed(value: Any) -> Any:
+    return ([value] if value else []) if isinstance(value, str) else value
+
+
+def text_of(value: Any) -> Any:
+    """Content that is a list of text parts, as one string."""
+    if not isinstance(value, list):
+        return value
+    for part in value:
+        kind = part.get("type") if isinstance(part, dict) else type(part).__name__
+        if kind not in ("text", "input_text", "output_text", "reasoning_text", "summary_text"):
+            raise ValueError(f"a part of type {kind!r} is not supported; send only text")
+        if not isinstance(part.get("text"), str):
+            raise ValueError(f"a part of type {kind!r} needs a string as its text")
+    return "\n".join(part["text"] for part in value)
+
+
+Text = Annotated[str | None, BeforeValidator(text_of)]
+ToolName = Annotated[str, Field(pattern=r'^[^\s<>"\\]{1,256}$')]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+StopStrings = Annotated[
+    Annotated[list[Annotated[str, Field(min_length=1, max_length=1024)]], Field(max_length=64)] | None,
+    BeforeValidator(_listed),
+]
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(strict=True, allow_inf_nan=False, extra="allow")
+
+
+class Format(Strict):
+    """The form of an answer, with the schema beside the type."""
+
+    type: Literal["text", "json_object", "json_schema"]
+    schema_: Schema | None = Field(None, alias="schema")
+
+    def wanted(self) -> Schema | None:
+        if self.type == "json_schema" and self.schema_ is None:
+            raise RequestError("response_format", "has the type json_schema and no schema; add one")
+        return {"text": None, "json_object": {"type": "object"}, "json_schema": self.schema_}[self.type]
+
+
+class Body(Strict):
+    model: str | None = None
+
+    @classmethod
+    def parse(cls, body: bytes) -> Self:
+        try:
+            parsed = cls.model_validate_json(body)
+        except ValidationError as error:
+            first = error.errors()[0]
+            field, message = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")
+            sent = f", not {first['input']!r:.80}" if first["type"] == "literal_error" else ""
+            raise ApiError(400, f"{field or 'the body'}: {message}{sent}", field or None) from None
+        for name, value in (parsed.model_extra or {}).items():
+            if value is not None and value not in _UNSUPPORTED.get(name, (value,)):
+                raise RequestError(name, "is not supported on this route; leave it out", "unsupported_parameter")
+        return parsed
+
+    def field_name(self, name: str) -> str:
+        """What this body calls a field that an error names as the engine or a chat completion would."""
+        return name
+
+
+class Generation(Body):
+    """The fields of every route that generates."""
+
+    ID_PREFIX: ClassVar[str]
+
+    max_tokens: int | None = Field(None, ge=1)
+    min_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = Field(None, ge=-1)
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
+    seed: int | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool | None = None
+    speculation: Literal["off"] | None = None
+    tree_nodes: int | None = None
+    cache_salt: str | None = None
+    stream: bool | None = None
+
+    def prompts(self, template: Template) -> list[Prompt]:
+        raise NotImplementedError
+
+    def reply(self, run: Run) -> Reply:
+        raise NotImplementedError
+
+    def _choices_each(self) -> int:
+        return 1
+
+    def _stops(self) -> list[str]:
+        return []
+
+    def _traced(self) -> bool:
+        return False
+
+    def _logprobs(self) -> int | None:
+        return None
+
+    def _most_tokens(self, prompt: Prompt, limits: RequestLimits) -> int | None:
+        return self.max_tokens
+
+    def _sampling(self, defaults: SamplingParams, prompt: Prompt, limits: RequestLimits) -> SamplingParams:
+        if self.speculation and self.tree_nodes not in (None, 1):
+            raise RequestError("tree_nodes", f"is {self.tree_nodes} and speculation is off; leave one out")
+        return replace(
+            defaults,
+            **{name: value for name in _DEFAULTED if (value := getattr(self, name)) is not None},
+            max_tokens=self._most_tokens(prompt, limits),
+            min_tokens=self.min_tokens or 0,
+            top_k=defaults.top_k if self.top_k is None else max(self.top_k, 0),
+            stop_token_ids=tuple(self.stop_token_ids or ()),
+            ignore_eos=bool(self.ignore_eos),
+            logit_bias=(self.logit_bias or {}) | ({} if prompt.banned is None else {prompt.banned: -100.0}),
+            logprobs=self._logprobs(),
+            grammar=prompt.grammar,
+            reasoning_end=prompt.reasoning_end,
+            thinking_token_budget=prompt.thinking_budget,
+            tree_nodes=1 if self.speculation else self.tree_nodes,
+        )
+
+    def prepare(self, model: str, template: Template, defaults: SamplingParams, limits: RequestLimits) -> Run:
+        """Tokenises, and compiles any grammar, so call it off the event loop."""
+        identity, choices, blamed = new_id(self.ID_PREFIX), list[Choice](), "response_format"
+        for prompt in self.prompts(template):
+            blamed = prompt.grammar_field if prompt.grammar else "thinking_token_budget"
+            sampling = self._sampling(defaults, prompt, limits)
+            request = Request(
+                identity,
+                prompt.token_ids,
+                sampling,
+                stable_tokens=prompt.stable_tokens,
+                cache_salt=self.cache_salt or "",
+                trace=self._traced(),
+            )
+            try:
+                limits.check(request)
+            except RequestError as error:
+                raise RequestError(blamed, error.message) if error.field == "grammar" else error from None
+            for i in range(self._choices_each()):
+                seeded = replace(sampling, seed=None if self.seed is None else self.seed + i)
+                own = replace(request, id=f"{identity}-{len(choices)}", sampling=seeded)
+                choices.append(Choice(own, prompt, template.tokenizer, self._stops()))
+        return Run(identity, model, template.tokenizer, choices, self._choices_each(), self.field_name(blamed))
+
+
+class Chat(Generation):
+    """The fields of every route that takes a conversation."""
+
+    chat_template_kwargs: dict[str, Any] | None = None
+    thinking_token_budget: int | None = Field(None, ge=0)
+
+    def conversation(self) -> Conversation:
+        raise NotImplementedError
+
+    def prompts(self, template: Template) -> list[Prompt]:
+        chat = self.conversation()
+        budget = chat.thinking_budget if self.thinking_token_budget is None else self.thinking_token_budget
+        return [template.prompt(replace(chat, variables=self.chat_template_kwargs or {}, thinking_budget=budget))]

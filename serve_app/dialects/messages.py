@@ -1,0 +1,237 @@
+"""Anthropic's /v1/messages."""
+
+import json
+from collections.abc import Iterator
+from typing import Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from coppice.request import RequestLimits
+
+from ..chat.conversation import Conversation, Schema, Tool, past_call
+from ..chat.template import Prompt
+from ..errors import ApiError
+from ..run import Run, Step
+from .bodies import Chat, Effort, Format, StopStrings, Strict, Text, ToolName, text_of
+from .replies import Json, Part, PartsReply, Reply, gather, named_event
+
+_DELTAS = {
+    "reasoning": ("thinking_delta", "thinking"),
+    "text": ("text_delta", "text"),
+    "call": ("input_json_delta", "partial_json"),
+}
+_NEEDS = {"text": ("text",), "thinking": ("thinking",), "tool_use": ("id", "name"), "tool_result": ("tool_use_id",)}
+_BILLING = "x-anthropic-billing-header:"  # a system block that changes with each request, so would defeat the cache
+
+
+def _input(arguments: str) -> Json:
+    """Nothing, for a call that was cut off."""
+    try:
+        parsed = json.loads(arguments)
+        json.dumps(parsed, allow_nan=False)
+    except (ValueError, RecursionError):
+        return {}
+    return parsed if isinstance(parsed, dict) else {}
+
+
+def _block(part: Part) -> Json:
+    if part.kind == "call":
+        return {"type": "tool_use", "id": f"toolu_{part.id}", "name": part.name, "input": _input(part.text)}
+    if part.kind == "reasoning":
+        return {"type": "thinking", "thinking": part.text, "signature": part.id if part.texts else ""}
+    return {"type": "text", "text": part.text}
+
+
+class MessageReply(PartsReply):
+    def __init__(self, run: Run, max_tokens: int | None) -> None:
+        super().__init__(run)
+        self._max_tokens = max_tokens
+        self._head: Json = {"id": run.id, "type": "message", "role": "assistant", "model": run.model}
+
+    def _usage(self) -> Json:
+        run = self._run
+        return {
+            "input_tokens": run.prompt_tokens - run.cached_tokens,
+            "cache_read_input_tokens": run.cached_tokens,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": run.output_tokens,
+        }
+
+    def _ending(self) -> Json:
+        transcript = self._transcript
+        if transcript.finish_reason == "length":
+            reason = "max_tokens" if transcript.tokens == self._max_tokens else "model_context_window_exceeded"
+        elif transcript.finish_reason == "tool_calls":
+            reason = "tool_use"
+        else:
+            reason = "stop_sequence" if transcript.stop_string else "end_turn"
+        return {"stop_reason": reason, "stop_sequence": transcript.stop_string if reason == "stop_sequence" else None}
+
+    def _totals(self) -> Json:
+        return {"usage": self._usage(), "speculation": self._run.speculation()}
+
+    def _whole(self, steps: list[Step]) -> Json:
+        return {**self._head, "content": list(map(_block, gather(steps))), **self._ending(), **self._totals()}
+
+    def _opening(self) -> str:
+        message = self._head | dict.fromkeys(("stop_reason", "stop_sequence")) | {"content": [], "usage": self._usage()}
+        return named_event({"type": "message_start", "message": message})
+
+    def _keep_alive(self) -> str:
+        return named_event({"type": "ping"})
+
+    def _begin(self, index: int, part: Part) -> Iterator[str]:
+        yield named_event({"type": "content_block_start", "index": index, "content_block": _block(part)})
+
+    def _delta(self, index: int, kind: str, key: str, text: str) -> str:
+        return named_event({"type": "content_block_delta", "index": index, "delta": {"type": kind, key: text}})
+
+    def _grow(self, index: int, part: Part, text: str) -> str:
+        return self._delta(index, *_DELTAS[part.kind], text)
+
+    def _end(self, index: int, part: Part) -> Iterator[str]:
+        if part.kind == "reasoning":  # some clients send back only the thinking that has one
+            yield self._delta(index, "signature_delta", "signature", part.id)
+        yield named_event({"type": "content_block_stop", "index": index})
+
+    def _closing(self) -> str:
+        last = named_event({"type": "message_delta", "delta": self._ending(), **self._totals()})
+        return last + named_event({"type": "message_stop"})
+
+    def _failure(self, error: ApiError) -> str:
+        return named_event(error.anthropic_body())
+
+
+class Block(Strict):
+    type: Literal["text", "thinking", "redacted_thinking", "tool_use", "tool_result"]
+    text: str | None = None
+    thinking: str | None = None
+    id: str | None = None
+    name: str | None = None
+    input: dict[str, Any] | None = None
+    tool_use_id: str | None = None
+    content: Text = None
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if missing := [name for name in _NEEDS.get(self.type, ()) if getattr(self, name) is None]:
+            raise ValueError(f"a {self.type} block needs {missing[0]}")
+        return self
+
+
+class Turn(Strict):
+    role: Literal["user", "assistant", "system"]
+    content: list[Block]
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _listed(cls, value: Any) -> Any:
+        return [{"type": "text", "text": value}] if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _in_place(self) -> Self:
+        for block in self.content:
+            role = "user" if block.type == "tool_result" else "assistant"
+            if block.type != "text" and self.role != role:
+                raise ValueError(f"a {block.type} block belongs in a message of the {role}")
+        return self
+
+    def for_template(self) -> Iterator[Json]:
+        def blocks(kind: str) -> list[Block]:
+            return [block for block in self.content if block.type == kind]
+
+        for result in blocks("tool_result"):
+            yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": result.content or ""}
+        if blocks("text") or not blocks("tool_result"):
+            extra = {
+                "reasoning_content": "\n".join(block.thinking or "" for block in blocks("thinking")),
+                "tool_calls": [past_call(block.id, block.name or "", block.input) for block in blocks("tool_use")],
+            }
+            text = "\n".join(block.text or "" for block in blocks("text"))
+            yield {"role": self.role, "content": text, **{name: value for name, value in extra.items() if value}}
+
+
+class ClientTool(Strict):
+    type: Literal["custom"] | None = None
+    name: ToolName
+    description: str | None = None
+    input_schema: Schema
+    strict: bool | None = None
+
+
+class ToolChoice(Strict):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+    @model_validator(mode="after")
+    def _named(self) -> Self:
+        if self.type == "tool" and not self.name:
+            raise ValueError("the type tool needs a name")
+        return self
+
+
+class Thinking(Strict):
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: int | None = Field(None, ge=0)
+
+
+class OutputConfig(Strict):
+    effort: Effort | None = None
+    format: Format | None = None
+
+
+class MessageBody(Chat):
+    ID_PREFIX = "msg_"
+
+    messages: list[Turn] = Field(min_length=1)
+    system: str | None = None
+    stop_sequences: StopStrings = None
+    tools: list[ClientTool] | None = None
+    tool_choice: ToolChoice | None = None
+    thinking: Thinking | None = None
+    output_config: OutputConfig | None = None
+    output_format: Format | None = None  # the older place of output_config.format
+
+    @field_validator("system", mode="before")
+    @classmethod
+    def _joined(cls, value: Any) -> Any:
+        if isinstance(value, list):
+            value = [block for block in value if not text_of([block]).startswith(_BILLING)]
+        return text_of(value)
+
+    def field_name(self, name: str) -> str:
+        form = "output_format" if self.output_format else "output_config.format"
+        return {"prompt": "messages", "response_format": form}.get(name, name)
+
+    def _stops(self) -> list[str]:
+        return self.stop_sequences or []
+
+    def _most_tokens(self, prompt: Prompt, limits: RequestLimits) -> int | None:
+        """Clients must send max_tokens, and send a large one, so it is cut to fit. They compact on these very words."""
+        length, limit = len(prompt.token_ids), limits.max_model_len
+        if length >= limit:
+            raise ApiError(400, f"prompt is too long: {length} tokens > {limit - 1} maximum, in a context of {limit}")
+        return self.max_tokens and min(self.max_tokens, limit - length)
+
+    def conversation(self) -> Conversation:
+        system = [{"role": "system", "content": self.system}] if self.system else []
+        messages = [message for turn in self.messages for message in turn.for_template()]
+        choice, output = self.tool_choice or ToolChoice(), self.output_config or OutputConfig()
+        thinking = self.thinking if self.thinking and self.thinking.type != "disabled" else None
+        form, last = self.output_format or output.format, messages[-1]
+        begun = last["role"] == "assistant" and last["content"] and "tool_calls" not in last
+        return Conversation(
+            messages=system + messages,
+            tools=[Tool(t.name, t.description, t.input_schema, bool(t.strict)) for t in self.tools or ()],
+            tool_choice="required" if choice.type == "any" or choice.type == "tool" else choice.type,
+            named_tool=choice.name if choice.type == "tool" else None,
+            parallel_calls=not choice.disable_parallel_tool_use,
+            schema=form.wanted() if form else None,
+            effort=(output.effort or "high") if thinking else "none",
+            thinking_budget=thinking.budget_tokens if thinking else None,
+            ending="continue" if begun else "header",
+        )
+
+    def reply(self, run: Run) -> Reply:
+        return MessageReply(run, self.max_tokens)

@@ -1,0 +1,235 @@
+"""OpenAI's /v1/responses, with nothing stored between requests."""
+
+import itertools
+import time
+from collections.abc import Iterator
+from typing import Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from coppice import RequestError
+
+from ..chat.conversation import Conversation, past_call
+from ..errors import ApiError
+from ..run import Run, Step
+from .bodies import Chat, Effort, Format, Strict, Text
+from .chat_completions import Function, tool_choice
+from .replies import Json, Part, PartsReply, Reply, gather, named_event
+
+_ID_PREFIXES = {"reasoning": "rs_", "text": "msg_", "call": "fc_"}
+_EVENTS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
+_NEEDS = {
+    "message": ("role", "content"),
+    "function_call": ("call_id", "name", "arguments"),
+    "function_call_output": ("call_id", "output"),
+    "reasoning": (),
+}
+
+
+def _content(part: Part) -> Json:
+    if part.kind == "reasoning":
+        return {"type": "reasoning_text", "text": part.text}
+    return {"type": "output_text", "text": part.text, "annotations": [], "logprobs": []}
+
+
+def _item(part: Part, status: str) -> Json:
+    head = {"id": _ID_PREFIXES[part.kind] + part.id, "status": status}
+    if part.kind == "call":
+        call = {"call_id": f"call_{part.id}", "name": part.name, "arguments": part.text}
+        return {"type": "function_call", **head, **call}
+    content = [] if status == "in_progress" else [_content(part)]
+    if part.kind == "reasoning":
+        return {"type": "reasoning", **head, "summary": [], "content": content}
+    return {"type": "message", **head, "role": "assistant", "content": content}
+
+
+class ResponseReply(PartsReply):
+    def __init__(self, run: Run, echoed: Json) -> None:
+        super().__init__(run)
+        sampling, self._numbers = run.choices[0].request.sampling, itertools.count()
+        self._head = {
+            "id": run.id,
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": run.model,
+            "status": "in_progress",
+            "output": [],
+            **dict.fromkeys(("error", "incomplete_details", "usage")),
+            "store": False,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            **echoed,
+        }
+
+    def _status(self, part: Part) -> str:
+        reason = self._transcript.finish_reason
+        cut = reason == "length" or (part.kind == "call" and reason == "stop")
+        return "incomplete" if cut and part.last else "completed"
+
+    def _finished(self) -> Json:
+        run, cut = self._run, self._transcript.finish_reason == "length"
+        usage = {
+            "input_tokens": run.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": run.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": run.output_tokens,
+            "output_tokens_details": {"reasoning_tokens": run.reasoning_tokens},
+            "total_tokens": run.prompt_tokens + run.output_tokens,
+        }
+        return self._head | {
+            "status": "incomplete" if cut else "completed",
+            "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
+            "output": [_item(part, self._status(part)) for part in self._parts],
+            "usage": usage,
+            "speculation": run.speculation(),
+        }
+
+    def _whole(self, steps: list[Step]) -> Json:
+        self._parts = gather(steps)
+        return self._finished()
+
+    def _event(self, kind: str, **fields: Any) -> str:
+        return named_event({"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields})
+
+    def _within(self, index: int, part: Part, kind: str, /, **fields: Any) -> str:
+        place = {} if part.kind == "call" else {"content_index": 0}
+        scores: Json = {"logprobs": []} if kind.startswith("output_text") else {}
+        item = _ID_PREFIXES[part.kind] + part.id
+        return self._event(kind, item_id=item, output_index=index, **place, **scores, **fields)
+
+    def _opening(self) -> str:
+        return self._event("created", response=self._head) + self._keep_alive()
+
+    def _keep_alive(self) -> str:
+        return self._event("in_progress", response=self._head)
+
+    def _begin(self, index: int, part: Part) -> Iterator[str]:
+        yield self._event("output_item.added", output_index=index, item=_item(part, "in_progress"))
+        if part.kind != "call":
+            yield self._within(index, part, "content_part.added", part=_content(part))
+
+    def _grow(self, index: int, part: Part, text: str) -> str:
+        return self._within(index, part, f"{_EVENTS[part.kind]}.delta", delta=text)
+
+    def _end(self, index: int, part: Part) -> Iterator[str]:
+        status, done = self._status(part), f"{_EVENTS[part.kind]}.done"
+        if part.kind != "call":
+            yield self._within(index, part, done, text=part.text)
+            yield self._within(index, part, "content_part.done", part=_content(part))
+        elif status == "completed":
+            yield self._within(index, part, done, name=part.name, arguments=part.text)
+        yield self._event("output_item.done", output_index=index, item=_item(part, status))
+
+    def _closing(self) -> str:
+        response = self._finished()
+        return self._event(response["status"], response=response, speculation=response["speculation"])
+
+    def _failure(self, error: ApiError) -> str:
+        reason = {"code": "server_error" if error.status >= 500 else "invalid_prompt", "message": error.message}
+        return self._event("failed", response=self._head | {"status": "failed", "error": reason})
+
+
+class Item(Strict):
+    type: Literal["message", "function_call", "function_call_output", "reasoning"] = "message"
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: Text = None
+    summary: Text = None
+    call_id: str | None = None
+    name: str | None = None
+    arguments: str | None = None
+    output: Text = None
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if missing := [name for name in _NEEDS[self.type] if getattr(self, name) is None]:
+            raise ValueError(f"a {self.type} item needs {missing[0]}")
+        return self
+
+
+def _messages(items: list[Item]) -> list[Json]:
+    """An assistant's reasoning, text and calls are separate items here, and one message in a template."""
+    messages: list[Json] = []
+    for item in items:
+        if item.type == "function_call_output":
+            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": item.output})
+            continue
+        if item.type == "message" and item.role != "assistant":
+            messages.append({"role": "user" if item.role == "user" else "system", "content": item.content})
+            continue
+        if not messages or messages[-1]["role"] != "assistant":
+            messages.append({"role": "assistant", "content": ""})
+        turn = messages[-1]
+        if item.type == "function_call":
+            turn.setdefault("tool_calls", []).append(past_call(item.call_id, item.name or "", item.arguments))
+        elif text := item.content or item.summary:
+            key = "reasoning_content" if item.type == "reasoning" else "content"
+            turn[key] = f"{turn[key]}\n{text}" if turn.get(key) else text
+    return messages
+
+
+class _Typed(Strict):
+    type: Literal["function"]
+
+
+class FlatTool(Function, _Typed):
+    """The type is checked first, so that a hosted tool is refused as one."""
+
+
+class TextOptions(Strict):
+    format: Format | None = None
+
+
+class ReasoningOptions(Strict):
+    effort: Effort | None = None
+
+
+class ResponseBody(Chat):
+    ID_PREFIX = "resp_"
+
+    input: list[Item] = Field(min_length=1)
+    instructions: str | None = None
+    max_output_tokens: int | None = Field(None, ge=1)
+    tools: list[FlatTool] | None = None
+    tool_choice: Any = None
+    parallel_tool_calls: bool | None = None
+    text: TextOptions | None = None
+    reasoning: ReasoningOptions | None = None
+    include: list[str] | None = None
+    metadata: dict[str, str] | None = None
+
+    @field_validator("input", mode="before")
+    @classmethod
+    def _listed(cls, value: Any) -> Any:
+        return [{"role": "user", "content": value}] if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _one_limit(self) -> Self:
+        self.max_tokens = self.max_output_tokens or self.max_tokens
+        return self
+
+    def field_name(self, name: str) -> str:
+        names = {"max_tokens": "max_output_tokens", "response_format": "text.format"}
+        return "input" if name in ("prompt", "messages") else names.get(name, name)
+
+    def conversation(self) -> Conversation:
+        if "message.output_text.logprobs" in (self.include or ()):
+            raise RequestError("include", "logprobs are not supported on this route; use /v1/chat/completions")
+        system = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        return Conversation(
+            messages=system + _messages(self.input),
+            tools=[tool.tool() for tool in self.tools or ()],
+            **tool_choice(self.tool_choice),
+            parallel_calls=self.parallel_tool_calls is not False,
+            schema=self.text.format.wanted() if self.text and self.text.format else None,
+            effort=self.reasoning.effort if self.reasoning else None,
+        )
+
+    def reply(self, run: Run) -> Reply:
+        echoed = {
+            "instructions": self.instructions,
+            "max_output_tokens": self.max_tokens,
+            "metadata": self.metadata or {},
+            "tools": [tool.model_dump() for tool in self.tools or ()],
+            "tool_choice": self.tool_choice or "auto",
+            "parallel_tool_calls": self.parallel_tool_calls is not False,
+        }
+        return ResponseReply(run, echoed)

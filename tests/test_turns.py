@@ -1,0 +1,62 @@
+"""A hybrid's prefix cache over the turns of a chat, through the routes."""
+
+import shutil
+import string
+from functools import cached_property
+
+import tokenizers
+from fastapi.testclient import TestClient
+from transformers import PreTrainedTokenizerFast
+
+from coppice.config import ServerConfig
+from serve_app.api import create_app
+from serve_app.loop import EngineLoop
+
+from .scripted import CHAT, TEMPLATES
+
+
+class InProcess:
+    def __init__(self, engine):
+        self.engine = engine
+
+    @cached_property
+    def loop(self):
+        return EngineLoop(self.engine)
+
+    async def limits(self):
+        return self.engine.limits
+
+    def generate(self, request):
+        return self.loop.generate(request)
+
+
+def spelling_tokenizer(folder):
+    """A token for each character, few enough for the tiny models."""
+    words = [*string.ascii_letters, *string.digits, *" \n.,:?", "<|im_start|>", "<|im_end|>", "<think>", "</think>"]
+    made = tokenizers.Tokenizer(tokenizers.models.BPE({word: i for i, word in enumerate(words)}, []))
+    made.add_tokens(words[-4:])
+    made.decoder = tokenizers.decoders.Fuse()
+    PreTrainedTokenizerFast(tokenizer_object=made).save_pretrained(folder)
+
+
+def test_a_turn_reuses_the_last_up_to_its_question_though_the_reasoning_is_stripped(hybrid, tmp_path):
+    spelling_tokenizer(model := shutil.copytree(hybrid.folder, tmp_path / "model"))
+    config = ServerConfig(model=str(model), chat_template=str(TEMPLATES["xml"]))
+    with TestClient(create_app(config, InProcess(hybrid.engine()))) as client:
+
+        def ask(messages, **fields):
+            reply = client.post(CHAT, json={"messages": messages, "temperature": 0, "max_tokens": 12, **fields}).json()
+            cached = reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+            return reply["choices"][0]["message"], reply["speculation"], cached
+
+        messages, history = [{"role": "system", "content": "Be brief and kind. " * 30}], 0
+        for turn in range(3):
+            messages.append({"role": "user", "content": f"Question {turn}: " + "why? " * 15})
+            message, rounds, cached = ask(messages)
+            assert ask(messages, cache_salt=f"cold {turn}") == (message, rounds, 0) and message["reasoning"]
+            assert history - 64 < cached <= history
+            history = client.post("/tokenize", json={"messages": messages, "add_generation_prompt": False}).json()[
+                "count"
+            ]
+            messages.append(message | {"content": "Because."})
+            ask([{"role": "user", "content": f"A title for chat {turn}, please. " * 4}])
