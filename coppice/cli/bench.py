@@ -1,17 +1,19 @@
-"""Measure the engine."""
+"""Measure servers over HTTP, or the engine's rounds."""
 
 import argparse
 import json
 
 from ..bench.rounds import RoundsConfig, bench_rounds
 from ..config import EngineConfig
+from . import bench_http
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    benchmarks = parser.add_subparsers(required=True, metavar="BENCHMARK")
+    summary = f"{bench_http.__doc__} This is the default."
+    bench_http.configure(benchmarks.add_parser("http", help=summary, description=summary))
     summary = "Time decode rounds against plain steps and the time to read the weights."
-    rounds = parser.add_subparsers(required=True, metavar="BENCHMARK").add_parser(
-        "rounds", help=summary, description=summary
-    )
+    rounds = benchmarks.add_parser("rounds", help=summary, description=summary)
     rounds.add_argument("--json", action="store_true", help="print one JSON object")
     rounds.add_argument("--profile", action="store_true", help="add each GPU kernel's time in a round")
     RoundsConfig.add_flags(rounds)

@@ -1,0 +1,176 @@
+"""Compare servers and settings on your own prompts, over HTTP."""
+
+import argparse
+import asyncio
+import json
+import logging
+import re
+import signal
+import sys
+from dataclasses import fields
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..config import EngineConfig
+from ..errors import ConfigError
+from ..pair import resolve
+from ..prompts import read_records
+
+if TYPE_CHECKING:
+    from ..bench.client import Server
+    from ..bench.compare import Workload
+
+FORMAT_VERSION = 1
+_MODES = ("off", "mtp", "chain", "tree")
+log = logging.getLogger(__name__)
+
+
+def _count(text: str) -> int:
+    if not (text.strip().isdecimal() and int(text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+    return int(text)
+
+
+def _counts(text: str) -> list[int]:
+    return sorted({_count(word) for word in text.split(",") if word})
+
+
+def _object(text: str) -> dict[str, Any]:
+    try:
+        return {**json.loads(text)}
+    except (ValueError, TypeError):
+        raise argparse.ArgumentTypeError(f'{text!r} is not a JSON object such as {{"top_k": 20}}') from None
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--prompts", type=Path, nargs="+", required=True, metavar="FILE", help="as for `coppice generate`")
+    add("--url", action="append", default=[], metavar="[NAME=]URL", help="a running server; repeat it for several")
+    add("--api-key", action="append", default=[], help="once for all URLs, or once for each ('' for none)")
+    add("--served-model-name", action="append", default=[], help="likewise; by default each server's first model")
+    add(
+        "--compare", metavar="MODES", help=f"start a server for each of {','.join(_MODES)}; with no --url, all that fit"
+    )
+    add("--tree-sizes", type=_counts, default=[16, 32, 64], help="also try these (default 16,32,64; '' for none)")
+    add("--concurrency", type=_counts, metavar="COUNTS", help="clients at once (default 1,4)")
+    add("--num-prompts", type=_count, default=16, help="for each run, and at least two for a client (default 16)")
+    add("--replay", action="store_true", help="send every turn of a conversation in order, not only the last")
+    add("--max-tokens", type=_count, default=256, help="for each answer (default 256)")
+    add("--temperature", type=float, default=0.0, help="default 0, which is greedy")
+    add("--extra-body", type=_object, default={}, metavar="JSON", help="more fields for every request")
+    add("--json", action="store_true", help="print one JSON object instead of the table")
+    add("--output", type=Path, metavar="DIR", help="write results.json, best.yaml and plots.png there")
+    add("--chat-template", default=argparse.SUPPRESS, help="this and the rest are for the servers that are started")
+    EngineConfig.add_flags(parser)
+    parser.set_defaults(run=run)
+
+
+def _workload(flags: argparse.Namespace) -> "Workload":
+    from ..bench.compare import Workload
+
+    records = [record for path in flags.prompts for record in read_records(path)]
+    levels = flags.concurrency or [count for count in (1, 4) if count <= len(records)]
+    if levels[-1] > len(records):
+        raise ConfigError(f"concurrency is {levels[-1]} and there are {len(records)} prompts; give one for each client")
+    common = {"max_tokens": flags.max_tokens, "temperature": flags.temperature, "seed": 0} | flags.extra_body
+    return Workload(records, levels, flags.num_prompts, flags.replay, common, flags.tree_sizes)
+
+
+def _running(flags: argparse.Namespace) -> "list[Server]":
+    from ..bench.client import Server, api_root
+
+    def for_each(name: str) -> list[Any]:
+        if len(values := getattr(flags, name) or [None]) not in (1, len(flags.url)):
+            raise ConfigError(f"--{name.replace('_', '-')} is given {len(values)} times; give it once, or once a --url")
+        return values * len(flags.url) if len(values) == 1 else values
+
+    servers = []
+    for text, key, model in zip(flags.url, for_each("api_key"), for_each("served_model_name"), strict=True):
+        name, url = text.split("=", 1) if re.match(r"[^/=]+=", text) else ("", text)
+        root = api_root(url)
+        servers.append(Server(name or root.partition("//")[2].removesuffix("/v1"), root, key, model))
+    return servers
+
+
+def _to_start(flags: argparse.Namespace) -> dict[str, dict[str, Any]]:
+    """The settings of each server to start, by its mode."""
+    names = [item.name for item in fields(EngineConfig)]
+    given = {name: getattr(flags, name) for name in [*names, "chat_template"] if name in flags}
+    asked = flags.compare.split(",") if flags.compare else [given["speculation"]] if "speculation" in given else []
+    if flags.url and not flags.compare:
+        if given:
+            raise ConfigError(f"{next(iter(given))} is for servers that this command starts; add --compare, or drop it")
+        return {}
+    modes = {}
+    for mode in asked or _MODES:
+        settings = given | {"speculation": mode}
+        try:
+            resolve(EngineConfig.from_mapping({name: value for name, value in settings.items() if name in names}))
+            modes[mode] = settings
+        except ConfigError as error:
+            if asked or mode == "off":
+                raise
+            log.warning("skipping %s: %s", mode, error)
+    return modes
+
+
+def _prepare(folder: Path) -> None:
+    if (folder / "results.json").exists():
+        raise ConfigError(f"output: {folder} already holds results; choose another folder")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ConfigError(f"output: {folder} cannot be made: {error.strerror}") from None
+    if not find_spec("matplotlib"):
+        log.warning("there will be no plots; they need `pip install matplotlib`")
+
+
+def _present(flags: argparse.Namespace, work: "Workload", rows: list[dict[str, Any]]) -> None:
+    from ..bench import report
+
+    best = report.best(rows)
+    results = {
+        "format_version": FORMAT_VERSION,
+        "prompts": [*map(str, flags.prompts)],
+        "replay": work.replay,
+        "request": work.fields,
+        "runs": rows,
+        "best": best,
+    }
+    advice = report.best_as_yaml(best) if best else ""
+    print(json.dumps(results) if flags.json else f"{report.table(rows)}\n\n{advice}".rstrip(), flush=True)
+    for row in rows:
+        if row["failed"]:
+            log.error("%s failed %d requests; the first was %s", row["name"], row["failed"], row["first_error"])
+    if flags.output:
+        (flags.output / "results.json").write_text(json.dumps(results, indent=1) + "\n")
+        if advice:
+            (flags.output / "best.yaml").write_text(advice)
+        if find_spec("matplotlib"):
+            report.plot(rows, flags.output / "plots.png")
+
+
+def run(flags: argparse.Namespace) -> int:
+    from ..bench.client import introduce  # the other commands run without httpx and prometheus_client
+    from ..bench.compare import run_server, started
+
+    work, running, modes = _workload(flags), _running(flags), _to_start(flags)
+    if len({*modes, *(server.name for server in running)}) < len(modes) + len(running):
+        raise ConfigError("two servers have the same name; give each its own, as --url NAME=URL")
+    if flags.output:
+        _prepare(flags.output)
+    running = [asyncio.run(introduce(server, work.chat, work.fields)) for server in running]
+    rows: list[dict[str, Any]] = []
+    usual = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that a server we started is stopped
+    try:
+        for server in running:
+            rows += run_server(server, work)
+        for mode, settings in modes.items():
+            with started(mode, settings) as server:
+                rows += run_server(server, work, settings)
+    finally:
+        signal.signal(signal.SIGTERM, usual)
+        if rows:  # what was measured outlives an interruption
+            _present(flags, work, rows)
+    return int(any(row["failed"] for row in rows))

@@ -1,0 +1,93 @@
+"""Check that speculation gives the tokens of plain greedy decoding. A fault ends it with status 1."""
+
+import argparse
+import json
+import logging
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import asdict
+from functools import cache
+from pathlib import Path
+
+from ..bench.verify import TOLERANCES, Verdict, judge
+from ..config import EngineConfig
+from ..devices import choose_device, choose_dtype
+from ..errors import ConfigError, RequestError
+from ..offline import generate
+from ..pair import resolve
+from ..prompts import read_prompts
+from ..request import Request, SamplingParams
+from ..text import Tokenizer, has_tokenizer
+from .generate import _engine
+
+FORMAT_VERSION = 1
+log = logging.getLogger(__name__)
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--prompts", type=Path, nargs="+", required=True, metavar="FILE", help="as for `coppice generate`")
+    add("--max-tokens", type=int, default=256, help="for each answer (default 256)")
+    add("--concurrency", type=int, default=1, help="speculative answers in progress at once (default 1)")
+    add("--tolerance", type=float, help="the largest logit gap of a near-tie; by default it follows the dtype")
+    add("--json", action="store_true", help="print one JSON object")
+    EngineConfig.add_flags(parser)
+    # Unlike a server's: `auto` could stop drafting, and with a prefix cache one answer would build on the other's.
+    parser.set_defaults(run=run, tree_nodes=64, enable_prefix_caching=False)
+
+
+def _describe(verdict: Verdict, show: Callable[[int], str]) -> str:
+    plain, other = ("the end" if t is None else show(t) for t in (verdict.plain_token, verdict.speculative_token))
+    gap = "" if verdict.gap is None else f"; logit gap {'at least ' * verdict.gap_is_bound}{verdict.gap:.4g}"
+    return f"{verdict.label} after {verdict.agreed} tokens: plain decoding gives {plain} and speculation {other}{gap}"
+
+
+def _tolerance(flags: argparse.Namespace, config: EngineConfig) -> float:
+    if flags.tolerance is None:
+        return TOLERANCES[str(choose_dtype(config, choose_device(config))).removeprefix("torch.")]
+    if not flags.tolerance >= 0:
+        raise ConfigError(f"tolerance is {flags.tolerance}; it must be 0 or more")
+    return flags.tolerance
+
+
+def run(flags: argparse.Namespace) -> int:
+    if flags.concurrency < 1:
+        raise ConfigError(f"concurrency is {flags.concurrency}; it must be at least 1")
+    flags.max_num_seqs = getattr(flags, "max_num_seqs", flags.concurrency)
+    config, sampling = EngineConfig.from_flags(flags), SamplingParams(max_tokens=flags.max_tokens)
+    if config.speculation == "off" or config.tree_nodes == 1:
+        raise ConfigError("speculation is off, which leaves nothing to compare; drop that flag, or raise tree_nodes")
+    resolve(config)
+    tolerance, tokenizer = _tolerance(flags, config), cache(lambda: Tokenizer(config.model))
+    prompts = [prompt for path in flags.prompts for prompt in read_prompts(path, tokenizer)]
+
+    def show(token: int) -> str:
+        return f"{token} {tokenizer().decode([token], special=True)!r}" if has_tokenizer(config.model) else str(token)
+
+    verdicts = []
+    with _engine(config) as engine:
+        for prompt in prompts:
+            try:
+                engine.limits.check(Request("", prompt.token_ids, sampling))
+            except RequestError as error:
+                raise ConfigError(f"{prompt.origin}: {error}") from None
+        log.info("answering %d prompts with speculation, then plainly", len(prompts))
+        answers = list(generate(engine, (prompt.token_ids for prompt in prompts), sampling, flags.concurrency))
+        for prompt, answer in zip(prompts, answers, strict=True):
+            verdicts.append(verdict := judge(prompt.token_ids, engine, answer.token_ids, flags.max_tokens, tolerance))
+            if verdict.label != "same" and not flags.json:
+                print(f"{prompt.origin}: {_describe(verdict, show)}", flush=True)
+    rounds = [tokens for answer in answers for tokens in answer.tokens_per_round]
+    gain, labels = sum(rounds) / max(len(rounds), 1), Counter(verdict.label for verdict in verdicts)
+    if gain <= 1:
+        log.warning("no draft was accepted, so this shows little; check the drafter, or raise --max-tokens")
+    if flags.json:
+        rows = [{"origin": p.origin, **asdict(verdict)} for p, verdict in zip(prompts, verdicts, strict=True)]
+        report = {"format_version": FORMAT_VERSION, "tolerance": tolerance, "tokens_per_round": gain, "prompts": rows}
+        print(json.dumps(report))
+    else:
+        print(
+            f"same: {labels['same']}, near-ties (gap up to {tolerance:g}): {labels['near-tie']}, "
+            f"faults: {labels['fault']}; {sum(v.agreed for v in verdicts)} tokens agreed, at {gain:.2f} a round"
+        )
+    return int(bool(labels["fault"]))
