@@ -21,6 +21,7 @@ GIB, META = 2**30, torch.device("meta")
 A6000, PRO_6000, CONTEXT_BYTES = 47.4 * GIB, 94.9 * GIB, 0.6 * GIB
 CARDS = {
     "27b-two-48gb": [A6000] * 2,
+    "27b-autoscaled": [A6000] * 2,
     "27b-three-gpus": [A6000] * 3,
     "27b-one-96gb": [PRO_6000],
     "27b-two-96gb": [PRO_6000] * 2,

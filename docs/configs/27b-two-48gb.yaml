@@ -14,4 +14,5 @@ applications:
       tensor_parallel_size: 2
       max_model_len: 131072
       max_num_seqs: 4
+      prefix_snapshots: 5
       gpu_memory_utilization: 0.97
