@@ -4,6 +4,7 @@ import asyncio
 import json
 import shutil
 from contextlib import contextmanager
+from functools import cache
 from typing import NamedTuple
 
 import tokenizers
@@ -59,9 +60,12 @@ def with_tags(folder):
     return str(folder)
 
 
+_tokenizer = cache(Tokenizer)
+
+
 class Script:
     def __init__(self, model, context):
-        self.model, self.context, self.tokenizer = model, context, Tokenizer(model)
+        self.model, self.context, self.tokenizer = model, context, _tokenizer(model)
         self.reset()
 
     def reset(self):

@@ -166,6 +166,9 @@ def test_instructions_are_kept_wherever_they_come(chat):
         assert places == sorted(places)
         return chat.script.requests[-1]
 
+    if chat.form == "xml":
+        refused = chat.client.post(CHAT, json={"messages": [{"role": "system", "content": "hi"}]})
+        assert refused.status_code == 400 and "No user query" in refused.json()["error"]["message"]
     prompt("developer", "developer", "user")
     first, later = prompt("system", "user"), prompt("system", "user", "system", "user")
     assert later.prompt_token_ids[: first.stable_tokens] == first.prompt_token_ids[: first.stable_tokens]
@@ -297,15 +300,36 @@ def test_tool_choice_allows_just_what_it_asks_for(chat):
     assert chat.request(tools=tools).sampling.grammar is None
 
 
+def test_no_schema_however_wrong_is_a_server_error(chat):
+    rng, keys = (
+        random.Random(0),
+        ["type", "enum", "const", "$ref", "allOf", "anyOf", "properties", "required", "items", "pattern", "maxLength"],
+    )
+
+    def junk(depth):
+        if depth and rng.random() < 0.7:
+            return {key: junk(depth - 1) for key in rng.sample(keys, 2)} if rng.random() < 0.7 else [junk(depth - 1)]
+        return rng.choice(["string", "object", "#", "#/properties/a", "(/\n", "", -1, 1.5, None, True, [], {}])
+
+    chat.script.text, chat.script.run, statuses = call(chat.form, {"a": "1"}), 999, set()
+    for _ in range(40):
+        tools = [{"function": {"name": "save", "parameters": {"properties": {"a": junk(3)}}}}]
+        statuses.add(
+            chat.client.post(CHAT, json=HELLO | PLAIN | {"tools": tools, "tool_choice": "required"}).status_code
+        )
+    assert statuses == {200, 400}
+
+
 def test_whatever_a_required_call_allows_is_parsed_to_valid_arguments(chat):
     point = {"type": "object", "properties": {"x": {"type": "boolean"}}, "additionalProperties": False}
     fields = {
         "text": {"type": "string", "maxLength": 9},
         "code": {"type": "string", "pattern": r"^[a-c]\d/$"},
-        "unit": {"enum": ["C", "12", None, 7]},
+        "unit": {"enum": ["C", "12", "", None, 7]},
         "count": {"type": ["integer", "null"], "minimum": 0, "maximum": 99},
         "either": {"anyOf": [{"type": "string", "pattern": "^x{1,3}$"}, {"type": "boolean"}]},
         "points": {"type": "array", "items": {"$ref": "#/$defs/point"}, "maxItems": 2},
+        "both": {"allOf": [{"$ref": "#/$defs/point"}, {"required": ["x"]}]},
         "again": {"$ref": "#/properties/count"},
     }
     schema = {"type": "object", "properties": fields, "required": ["text", "points"], "$defs": {"point": point}}

@@ -4,6 +4,8 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from llguidance import regex_to_lark
+
 from .calls import FUNCTION, FUNCTION_END, PARAMETER, PARAMETER_END
 from .conversation import CALL, CALL_END, Schema, Tool, ToolForm
 from .parameters import branches, properties
@@ -41,17 +43,16 @@ def _standing_alone(root: Schema, part: Schema) -> Schema:
 
 
 def _raw_string(schema: Schema) -> str:
-    if "enum" in schema:
+    if isinstance(schema.get("enum"), list):
         return " | ".join(map(_quoted, schema["enum"]))
     terms = ["RAW"]
     if "minLength" in schema or "maxLength" in schema:
         least, most = (schema.get(name) for name in ("minLength", "maxLength"))
         terms.append(f"/(?s:.{{{least if type(least) is int else 0},{most if type(most) is int else ''}}})/")
     if isinstance(pattern := schema.get("pattern"), str):
-        from llguidance import regex_to_lark
-
-        inner = regex_to_lark(pattern.removeprefix("^").removesuffix("$"), "dw")
-        terms.append(f"({'' if pattern.startswith('^') else _ANY} /{inner}/ {'' if pattern.endswith('$') else _ANY})")
+        starts, ends = pattern.startswith("^"), pattern.endswith("$") and not pattern.endswith("\\$")
+        inner = regex_to_lark(pattern[starts : len(pattern) - ends], "dw")
+        terms.append(f"({'' if starts else _ANY} /(?:{inner})/ {'' if ends else _ANY})")
     return " & ".join(terms)
 
 

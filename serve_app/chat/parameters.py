@@ -30,6 +30,21 @@ def _referred(root: Schema, reference: str) -> Any:
     return found
 
 
+def _merged(root: Schema, parts: list[Any]) -> Schema:
+    merged: Schema = {}
+    for part in (part for part in parts if isinstance(part, dict)):
+        found = _referred(root, str(part.get("$ref", "")))
+        for key, value in ((found if isinstance(found, dict) else {}) | part).items():
+            match key, merged.get(key), value:
+                case "properties", dict(before), dict():
+                    merged[key] = before | value
+                case "required", list(before), list():
+                    merged[key] = before + [name for name in value if name not in before]
+                case _ if key != "$ref":
+                    merged[key] = value
+    return merged
+
+
 def branches(root: Schema, schema: Any) -> Iterator[Schema]:
     """The alternatives that a schema allows, each with one `type` or none."""
     waiting = [schema]
@@ -39,8 +54,8 @@ def branches(root: Schema, schema: Any) -> Iterator[Schema]:
         match schema := waiting.pop():
             case {"$ref": str(reference), **rest} if isinstance(found := _referred(root, reference), dict):
                 waiting.append(found | rest)
-            case {"allOf": [dict(only)], **rest}:
-                waiting.append(only | rest)
+            case {"allOf": list(parts), **rest}:
+                waiting.append(_merged(root, [*parts, rest]))
             case {"anyOf": list(options), **rest} | {"oneOf": list(options), **rest}:
                 waiting += [rest | option for option in options[::-1] if isinstance(option, dict)]
             case {"const": value}:
@@ -51,9 +66,8 @@ def branches(root: Schema, schema: Any) -> Iterator[Schema]:
                         yield {"type": name, "enum": alike}
             case {"type": list(names), **rest}:
                 waiting += [rest | {"type": name} for name in names[::-1]]
-            case {"allOf": list(parts), **rest} if "type" not in rest:
-                typed_parts = (part for part in parts if isinstance(part, dict) and "type" in part)
-                waiting.append(schema | {"type": part["type"]} if (part := next(typed_parts, None)) else {})
+            case {"properties": _} | {"items": _} if "type" not in schema:
+                yield schema | {"type": "object" if "properties" in schema else "array"}
             case _:
                 yield schema if isinstance(schema, dict) else {}
 

@@ -29,7 +29,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("skip_special_tokens", "include_reasoning", "separate_reasoning"), (True,)),
     **dict.fromkeys(("best_of", "n", "length_penalty", "typical_p", "add_generation_prompt"), (1,)),
     **dict.fromkeys(("function_call", "tool_choice"), ("none", "auto")),
-    **dict.fromkeys(("thinking_token_budget", "reasoning_effort", "stop"), ()),  # on routes that do not declare them
+    **dict.fromkeys(("thinking_token_budget", "reasoning_effort", "stop"), ([],)),  # on routes that do not declare them
     "response_format": ({"type": "text"},),
     "suffix": ("",),
     "modalities": (["text"],),
