@@ -11,11 +11,10 @@ import torch
 
 from coppice.config import EngineConfig
 from coppice.devices import choose_device
-from coppice.executor import Workers
+from coppice.executor import Workers, load_drafter
 from coppice.messages import CacheSize, Features, MemoryReport, PendingResult, StepPlan, StepResult
 from coppice.models.shards import Ranks
 from coppice.pair import Pair
-from coppice.workers.drafter import DrafterWorker
 
 from .wire import Packed, pack_features, pack_tree, unpack_features, unpack_tree
 
@@ -101,7 +100,7 @@ class TargetActor(_Shell):
 
 class DrafterActor(_Shell):
     def load(self, pair: Pair) -> None:
-        self._worker = DrafterWorker(pair, self.device)
+        self._worker = load_drafter(pair, self.device)
 
     def memory(self) -> list[MemoryReport]:
         return [self._worker.memory()]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from coppice.devices import download
 from coppice.messages import Features
-from coppice.workers.drafter import DrafterWorker
+from coppice.workers.drafting import Drafter
 
 Packed = bytes | np.ndarray
 _MOST_AS_BYTES = 2**18
@@ -49,7 +49,7 @@ def pack_features(features: Features) -> Callable[[], Packed]:
     return wait
 
 
-def unpack_features(packed: Packed, worker: DrafterWorker) -> Features:
+def unpack_features(packed: Packed, worker: Drafter) -> Features:
     rows = np.frombuffer(packed, np.int32).reshape(-1, worker.feature_width)
     features = _for_upload(worker.device, worker.padded(len(rows)), worker.feature_width)
     array = features.numpy()

@@ -12,7 +12,9 @@ MOST_NODES = 256
 class EngineConfig(Settings):
     model: str = setting(DEFAULT_MODEL, TEXT, "the target: a hub id or a folder")
     drafter: str | None = setting(None, TEXT, "a DFlash drafter's hub id or folder; the default model's is bundled")
-    speculation: str = setting("tree", one_of("off", "chain", "tree"), "what a round verifies")
+    speculation: str = setting(
+        "tree", one_of("off", "chain", "tree", "mtp"), "what a round verifies; mtp is a chain from the model's own head"
+    )
     tree_nodes: int | str = setting(
         "auto",
         whole(1, MOST_NODES).or_word("auto"),

@@ -11,9 +11,12 @@ from coppice_kernels.layouts import PAGE_SIZE
 from .devices import choose_device
 from .errors import ConfigError
 from .messages import CacheSize, MemoryReport, PendingResult, StepPlan
+from .models.decoder import Vocabulary
 from .models.shards import Ranks
 from .pair import Pair
 from .workers.drafter import DrafterWorker
+from .workers.drafting import Drafter
+from .workers.mtp import MtpWorker
 from .workers.target import TargetWorker
 
 _LEAST_CACHED_CONTEXTS = 4  # so that one conversation does not evict another while memory lies unused
@@ -55,10 +58,14 @@ def size_cache(pair: Pair, reports: Sequence[MemoryReport]) -> CacheSize:
     return CacheSize(pages, min(length, pages * PAGE_SIZE))
 
 
+def load_drafter(pair: Pair, device: torch.device, vocabulary: Vocabulary | None = None) -> Drafter:
+    return (MtpWorker if pair.config.speculation == "mtp" else DrafterWorker)(pair, device, vocabulary)
+
+
 class Workers:
     """A target worker and, if there is one, a drafter worker, in one process."""
 
-    def __init__(self, target: TargetWorker, drafter: DrafterWorker | None) -> None:
+    def __init__(self, target: TargetWorker, drafter: Drafter | None) -> None:
         self.target, self.drafter = target, drafter
         self._all = [target, drafter] if drafter else [target]
 
@@ -81,7 +88,7 @@ class Workers:
         if not (with_drafter and pair.drafter) or target.ranks.rank:
             return cls(target, None)
         return cls(
-            target, DrafterWorker(pair, target.device, target.model.vocabulary if target.ranks.size == 1 else None)
+            target, load_drafter(pair, target.device, target.model.vocabulary if target.ranks.size == 1 else None)
         )
 
     def memory(self) -> list[MemoryReport]:
@@ -97,7 +104,7 @@ class Workers:
     def submit(self, plan: StepPlan) -> PendingResult:
         tree = self.drafter.step(plan) if self.drafter else None
         if self.target.ranks.size > 1 and plan.nodes > 1:
-            tree = self.target.integers(len(plan.slots), 3, plan.nodes) if tree is None else tree.contiguous()
+            tree = self.target.integers(len(plan.slots), 3, plan.nodes) if tree is None else tree
             self.target.ranks.broadcast(tree)
         result, features = self.target.step(plan, tree)
         if self.drafter and features is not None:

@@ -9,11 +9,15 @@ from .config import DEFAULT_MODEL, EngineConfig
 from .errors import ConfigError, RequestError
 from .models.decoder import Target
 from .models.dflash import DFlash
-from .models.drafter_spec import DrafterSpec, misfit, read_drafter
+from .models.drafter_spec import DrafterSpec, misfit, mtp_spec, read_drafter
+from .models.heads import ParentHead
+from .models.mtp import Mtp
 from .models.shards import Ranks, shard
-from .models.spec import ConfigFile, TargetSpec, read_target
+from .models.spec import TargetSpec, read_target
 from .request import SamplingParams
-from .weights.hub import SMALL_FILES, WEIGHT_FILES, fetch
+from .weights.config_file import ConfigFile
+from .weights.formats import Quantisation
+from .weights.hub import HEAD_FILE, SMALL_FILES, WEIGHT_FILES, fetch, missing_config
 from .weights.sources import Checkpoint, RandomWeights, Weights
 
 BUNDLED_DRAFTER = Path(__file__).parent / "drafters" / "smollm2-135m-instruct"
@@ -38,30 +42,53 @@ class Pair:
 
     def path_width(self, nodes: int) -> int:
         """The most tokens that a round of this size can give a sequence."""
-        return min(nodes, self.drafter.block_size) if self.drafter else 1
+        return min(nodes, self.drafter.depths + 1) if self.drafter else 1
 
     def target_weights(self, device: torch.device, dtype: torch.dtype) -> Weights:
-        return self._weights("model", self.config.model, device, dtype)
+        return self._weights("model", device, dtype, self.target.quantisation, self.config.quantization)
 
     def drafter_weights(self, device: torch.device, dtype: torch.dtype) -> Weights:
-        return self._weights("drafter", self.config.drafter or str(BUNDLED_DRAFTER), device, dtype)
+        assert self.drafter
+        config = self.config
+        own = (
+            ("model", self.target.quantisation)
+            if config.speculation == "mtp"
+            else ("drafter", self.drafter.quantisation)
+        )
+        return self._weights(own[0], device, dtype, own[1], config.drafter_quantization or config.quantization)
 
-    def _weights(self, setting: str, name: str, device: torch.device, dtype: torch.dtype) -> Weights:
+    def head_weights(self, device: torch.device, dtype: torch.dtype) -> Weights:
         if self.config.load_format == "dummy":
             return RandomWeights(device, dtype)
-        return Checkpoint(fetch(setting, name, WEIGHT_FILES), device, dtype)
+        return Checkpoint(self.folder("drafter") / HEAD_FILE, device, dtype)
+
+    def folder(self, setting: str) -> Path:
+        """Of the model or the drafter, with its weights."""
+        return fetch(setting, getattr(self.config, setting) or str(BUNDLED_DRAFTER), WEIGHT_FILES)
+
+    def _weights(
+        self, setting: str, device: torch.device, dtype: torch.dtype, stored_as: Quantisation | None, wanted: str | None
+    ) -> Weights:
+        if self.config.load_format == "dummy":
+            return RandomWeights(device, dtype, stored_as, wanted == "fp8")
+        return Checkpoint(self.folder(setting), device, dtype, stored_as, wanted == "fp8")
 
 
 def _folder(setting: str, name: str) -> Path:
     folder = fetch(setting, name, SMALL_FILES)
     if not (folder / "config.json").exists():
-        raise ConfigError(
-            f"{setting} is {name}, which has no config.json; copy it there from the release of these weights"
-        )
+        raise ConfigError(f"{setting} is {name}, which has no config.json; {missing_config(setting)}")
     return folder
 
 
 def _drafter(config: EngineConfig, target: TargetSpec) -> DrafterSpec:
+    if config.speculation == "mtp":
+        if not target.has_mtp:
+            raise ConfigError(
+                f"speculation is mtp, and {config.model} has no MTP head (mtp_num_hidden_layers); "
+                "use a drafter with speculation tree, or set it to off"
+            )
+        return mtp_spec(target)
     drafter = read_drafter(_folder("drafter", config.drafter) if config.drafter else BUNDLED_DRAFTER)
     problem = misfit(drafter, target)
     if problem and config.drafter:
@@ -90,8 +117,12 @@ def check_weights(pair: Pair) -> None:
     """Download the checkpoints if need be, and check every tensor's name and shape without reading it."""
     meta = torch.device("meta")
     Target(pair.target_weights(meta, torch.bfloat16), pair.target, Ranks())
-    if pair.drafter:
+    if pair.drafter and pair.config.speculation == "mtp":
+        Mtp(pair.drafter_weights(meta, torch.bfloat16), pair.drafter.stack)
+    elif pair.drafter:
         DFlash(pair.drafter_weights(meta, torch.bfloat16), pair.drafter)
+        if pair.drafter.head and pair.drafter.head.kind == "parent":
+            ParentHead(pair.head_weights(meta, torch.bfloat16), pair.drafter, pair.drafter.head)
 
 
 def default_sampling(config: EngineConfig) -> SamplingParams:

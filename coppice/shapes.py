@@ -5,10 +5,12 @@ from dataclasses import dataclass
 
 import torch
 
+from .config import MOST_NODES
 from .models.cache import Cache
 from .pair import Pair
 
 _AUTO_NODES = (1, 4, 8, 16, 32, 64, 128)
+_AUTO_MTP_NODES = (1, 2, 4, 6, 8)
 _SHORT_PREFILLS = (32, 64, 128, 192, 256, 384, 512)
 _ROUND_BYTES = 2**30
 _MOST_ROWS = 2048
@@ -45,7 +47,9 @@ def _tree_sizes(pair: Pair) -> tuple[int, ...]:
     if drafter is None:
         return (1,)
     if pair.config.speculation == "chain":
-        return (min(wanted, drafter.block_size) if isinstance(wanted, int) else drafter.block_size,)
+        return (pair.path_width(wanted if isinstance(wanted, int) else MOST_NODES),)
+    if pair.config.speculation == "mtp":
+        return (pair.path_width(wanted),) if isinstance(wanted, int) else _AUTO_MTP_NODES
     return (wanted,) if isinstance(wanted, int) else _AUTO_NODES
 
 

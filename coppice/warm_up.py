@@ -48,14 +48,28 @@ def _time_round(executor: Executor, plan: StepPlan) -> float:
     return (ends[-1] - ends[0]) / timed
 
 
+def _seat_strangers(executor: Executor) -> None:
+    """Give every slot a random anchor and no tokens left. Varied text reaches more experts, and costs more."""
+    config, sampling = executor.pair.config, SamplingParams(temperature=1e6)
+    for first in range(0, config.max_num_seqs, config.max_num_batched_tokens):
+        slots = range(config.max_num_seqs)[first:][: config.max_num_batched_tokens]
+        plan = StepPlan(
+            admissions=tuple(Admission(slot, sampling, slot, frozenset(), 1) for slot in slots),
+            grants=tuple(Grant(slot, 0, [0]) for slot in slots),
+            spans=tuple(Span(slot, 0, [0], last=True) for slot in slots),
+        )
+        executor.submit(plan)()
+
+
 def time_rounds(executor: Executor, shapes: Shapes) -> dict[tuple[int, int], float]:
-    """Seconds for a round of each shape on null slots.
+    """Seconds for a round of each shape, on slots that commit nothing.
 
     Noise only adds time, so each shape gets the better of two passes, and no more than a larger tree took.
     """
-    seconds, null_slot = dict.fromkeys(shapes, math.inf), executor.pair.config.max_num_seqs
+    seconds = dict.fromkeys(shapes, math.inf)
+    _seat_strangers(executor)
     for batch, nodes in (*shapes, *shapes):
-        taken = _time_round(executor, StepPlan(slots=(null_slot,) * batch, nodes=nodes))
+        taken = _time_round(executor, StepPlan(slots=tuple(range(batch)), nodes=nodes))
         for other in seconds:
             if other[0] == batch and other[1] <= nodes:
                 seconds[other] = min(seconds[other], taken)

@@ -1,10 +1,12 @@
 """Tokens per round and decoding speed on real prompts, as docs/performance.md reports them.
 
     python scripts/bench_default.py acceptance eval_*.jsonl
+    python scripts/bench_default.py schema eval_*.jsonl
     python scripts/bench_default.py speed eval_*.jsonl
+    python scripts/bench_default.py peer eval_*.jsonl
     python scripts/bench_default.py streams eval_*.jsonl
 
-Every answer is greedy and has at most 256 tokens. Engine flags pass through.
+Answers have at most 256 tokens, and are greedy unless stated. The prefix cache is off. Engine flags pass through.
 """
 
 import argparse
@@ -34,21 +36,34 @@ def report(**figures: Any) -> None:
 
 def acceptance(config: EngineConfig, sets: PromptSets) -> None:
     """For each set: all decoded tokens over all rounds, and the median of each prompt's own ratio."""
-    for name, settings in (
-        ("chain", {"speculation": "chain"}),
-        ("tree 16", {"tree_nodes": 16}),
-        ("tree 64", {"tree_nodes": 64}),
+    for name, settings, temperatures in (
+        ("chain", {"speculation": "chain"}, [0]),
+        ("tree 16", {"tree_nodes": 16}, [0]),
+        ("tree 64", {"tree_nodes": 64}, [0, 0.7]),
     ):
-        engine, means, medians = Engine(replace(config, **settings)), {}, {}
-        for set_name, prompts in sets.items():
-            rounds = [
-                done.tokens_per_round
-                for done in generate(engine, prompts, GREEDY, config.max_num_seqs)
-                if done.tokens_per_round
-            ]
-            means[set_name] = round(sum(map(sum, rounds)) / sum(map(len, rounds)), 2)
-            medians[set_name] = round(median(map(mean, rounds)), 2)
-        report(method=name, mean=round(mean(means.values()), 2), sets=means, median_prompt=medians)
+        engine = Engine(replace(config, max_model_len=1024, **settings))
+        for temperature in temperatures:
+            means, medians = {}, {}
+            for set_name, prompts in sets.items():
+                each = [replace(GREEDY, temperature=temperature, seed=seed) for seed in range(len(prompts))]
+                answers = generate(engine, prompts, each, config.max_num_seqs)
+                rounds = [done.tokens_per_round for done in answers if done.tokens_per_round]
+                means[set_name] = round(sum(map(sum, rounds)) / sum(map(len, rounds)), 2)
+                medians[set_name] = round(median(map(mean, rounds)), 2)
+            overall = round(mean(means.values()), 2)
+            report(method=name, temperature=temperature, mean=overall, sets=means, median_prompt=medians)
+
+
+def schema(config: EngineConfig, sets: PromptSets) -> None:
+    """Tokens per round at 64 nodes when the first 16 prompts of each set must be answered in JSON."""
+    fields = {"steps": {"type": "array", "items": {"type": "string"}}, "answer": {"type": "string"}}
+    shape = {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+    engine = Engine(replace(config, max_model_len=1024, tree_nodes=64))
+    prompts = [prompt for prompts in sets.values() for prompt in prompts[:16]]
+    for grammar in (None, f"start: %json {json.dumps(shape | {'x-guidance': {'whitespace_pattern': ' ?'}})}"):
+        rounds = [done.tokens_per_round for done in generate(engine, prompts, replace(GREEDY, grammar=grammar), 4)]
+        pooled, middle = sum(map(sum, rounds)) / sum(map(len, rounds)), median(map(mean, filter(None, rounds)))
+        report(schema=bool(grammar), mean=round(pooled, 2), median_prompt=round(middle, 2))
 
 
 def engine_speed(engine: Engine, prompts: list[list[int]], streams: int = 1) -> float:
@@ -81,8 +96,11 @@ def speed(config: EngineConfig, sets: PromptSets) -> None:
     prompts = [prompt for prompts in sets.values() for prompt in prompts[:4]]
     ours, plain = (engine_speed(Engine(each), prompts) for each in (config, replace(config, speculation="off")))
     report(default=ours, speculation_off=plain, ratio=round(ours / plain, 2))
-    theirs = transformers_speed(config, prompts)
-    report(default=ours, transformers=theirs, ratio=round(ours / theirs, 2))
+
+
+def peer(config: EngineConfig, sets: PromptSets) -> None:
+    """The same, for transformers' `generate`."""
+    report(transformers=transformers_speed(config, [prompt for prompts in sets.values() for prompt in prompts[:4]]))
 
 
 def streams(config: EngineConfig, sets: PromptSets) -> None:
@@ -98,13 +116,13 @@ def streams(config: EngineConfig, sets: PromptSets) -> None:
 
 
 def main() -> None:
-    benchmarks = {function.__name__: function for function in (acceptance, speed, streams)}
+    benchmarks = {function.__name__: function for function in (acceptance, schema, speed, peer, streams)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("benchmark", choices=benchmarks)
     parser.add_argument("files", type=Path, nargs="+")
     EngineConfig.add_flags(parser)
     flags = parser.parse_args()
-    config = EngineConfig.from_flags(flags)
+    config = replace(EngineConfig.from_flags(flags), enable_prefix_caching=False)
     tokenizer = Tokenizer(config.model)
     sets = {file.stem: [prompt.token_ids for prompt in read_prompts(file, lambda: tokenizer)] for file in flags.files}
     benchmarks[flags.benchmark](config, sets)

@@ -3,8 +3,7 @@
     python scripts/bench_http.py URL eval_*.jsonl    tokens per second on the first 4 prompts of each file
     python scripts/bench_http.py URL                 milliseconds per round at 1k context, for random weights
 
-A folder of shapes has no tokenizer; `--give-tokenizer FOLDER` writes one with a word for every id, so that every round
-sends a chunk.
+A folder of shapes has no tokenizer; give_tokenizer.py makes one.
 """
 
 import argparse
@@ -15,16 +14,6 @@ from typing import Any
 
 import httpx
 from openai import OpenAI
-
-
-def give_tokenizer(folder: Path) -> None:
-    from tokenizers import Tokenizer, models
-    from transformers import PreTrainedTokenizerFast
-
-    from coppice.models.spec import read_target
-
-    words = {f"w{token}": token for token in range(read_target(folder).stack.vocab_size)}
-    PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.WordLevel(words, "w0"))).save_pretrained(folder)
 
 
 def chat_speed(client: OpenAI, model: str, files: list[Path]) -> dict[str, Any]:
@@ -71,13 +60,9 @@ def round_time(client: OpenAI, model: str, url: str) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    action = parser.add_mutually_exclusive_group(required=True)
-    action.add_argument("url", nargs="?")
-    action.add_argument("--give-tokenizer", type=Path, metavar="FOLDER")
+    parser.add_argument("url")
     parser.add_argument("files", type=Path, nargs="*")
     flags = parser.parse_args()
-    if flags.give_tokenizer:
-        return give_tokenizer(flags.give_tokenizer)
     client = OpenAI(base_url=f"{flags.url}/v1", api_key="none")
     model = client.models.list().data[0].id
     print(json.dumps(chat_speed(client, model, flags.files) if flags.files else round_time(client, model, flags.url)))

@@ -18,11 +18,10 @@ from triton.backends.compiler import GPUTarget
 
 from coppice import EngineConfig, SamplingParams
 from coppice.bench.forced import LoneRank
+from coppice.executor import Workers
 from coppice.messages import Admission, CacheSize, Span, StepPlan
 from coppice.pair import resolve
 from coppice.warm_up import prefill_plans
-from coppice.workers.drafter import DrafterWorker
-from coppice.workers.target import TargetWorker
 from coppice_kernels import fused
 from coppice_kernels.fused import hardware
 
@@ -57,34 +56,29 @@ def main() -> int:
     flags = parser.parse_args()
     compiled = compile_instead_of_launching(flags.card)
     pair = resolve(replace(EngineConfig.from_flags(flags), load_format="dummy"))
-    assert pair.drafter
     # One layer of each kind launches the same kernels as all of them.
     stack = replace(pair.target.stack, layers=tuple(dict.fromkeys(pair.target.stack.layers)))
-    pair = replace(
-        pair, target=replace(pair.target, stack=stack), drafter=replace(pair.drafter, taps=(0,) * len(pair.taps))
-    )
+    drafter = pair.drafter and replace(pair.drafter, taps=(0,) * len(pair.taps))
+    pair, meta = replace(pair, target=replace(pair.target, stack=stack), drafter=drafter), torch.device("meta")
     size = CacheSize(pages=2048, max_model_len=pair.target.max_positions)
-    target, drafter = (
-        TargetWorker(pair, torch.device("meta"), LoneRank(0, pair.config.tensor_parallel_size)),
-        DrafterWorker(pair, torch.device("meta")),
-    )
-    for worker in (target, drafter):
+    workers = Workers.load(pair, meta, LoneRank(0, pair.config.tensor_parallel_size))
+    for worker in filter(None, (workers.target, workers.drafter)):
         worker.ops = fused
-        worker.allocate(size)
+    workers.allocate(size)
 
-    def step(plan: StepPlan) -> None:
-        _, features = target.step(plan, drafter.step(plan))
-        assert features is not None
-        drafter.absorb(features)
+    def prefill(*lengths: int) -> None:
+        admissions = tuple(Admission(0, SamplingParams(temperature=1, logprobs=1), 0, frozenset(), 1) for _ in lengths)
+        workers.submit(StepPlan(admissions, spans=tuple(Span(0, 33, [0] * length, last=True) for length in lengths)))
 
     for plan in prefill_plans(pair, size):
-        step(plan)
-        for batch, nodes in target.shapes if len(plan.spans[0].tokens) == 1 else ():  # with each kind of ending
-            step(StepPlan(slots=(0,) * batch, nodes=nodes))
+        workers.submit(plan)
+        for batch, nodes in workers.target.shapes if len(plan.spans[0].tokens) == 1 else ():  # with each ending
+            workers.submit(StepPlan(slots=(0,) * batch, nodes=nodes))
+    for rows in workers.target.shapes.prefills:
+        prefill(rows)
     at_start = set(compiled)
     for lengths in ([2], [16], [17, 1], [1, 1, 1], [64, 3, 130, 7, 1], [401], [300, 300]):
-        admissions = tuple(Admission(0, SamplingParams(temperature=1, logprobs=1), 0, frozenset(), 1) for _ in lengths)
-        step(StepPlan(admissions, spans=tuple(Span(0, 33, [0] * length, last=True) for length in lengths)))
+        prefill(*lengths)
 
     limit = CARDS[flags.card].shared_bytes
     for name in sorted({kernel.name for kernel in compiled.values()}):

@@ -42,27 +42,51 @@ def _build(family):
     import transformers as hf
 
     ids = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
-    if family == "hybrid":
-        rope = {
-            "rope_type": "default",
-            "rope_theta": 1e4,
-            "partial_rotary_factor": 0.5,
-            "mrope_section": [2, 1, 1],
-            "mrope_interleaved": True,
+    experts = {"num_experts_per_tok": 2, "moe_intermediate_size": 128}
+    if family.endswith("hybrid"):
+        sizes = {
+            "num_hidden_layers": 4,
+            "layer_types": ["linear_attention", "full_attention"] * 2,
+            "linear_num_key_heads": 4,
+            "linear_num_value_heads": 8,
+            "linear_key_head_dim": 16,
+            "linear_value_head_dim": 32,
+            "rope_parameters": {
+                "rope_type": "default",
+                "rope_theta": 1e4,
+                "partial_rotary_factor": 0.5,
+                "mrope_section": [2, 1, 1],
+                "mrope_interleaved": True,
+            },
+            **_SIZES,
+            **ids,
         }
-        return hf.Qwen3_5ForCausalLM(
-            hf.Qwen3_5TextConfig(
-                num_hidden_layers=4,
-                layer_types=["linear_attention", "full_attention"] * 2,
-                linear_num_key_heads=4,
-                linear_num_value_heads=8,
-                linear_key_head_dim=16,
-                linear_value_head_dim=32,
-                rope_parameters=rope,
-                **_SIZES,
-                **ids,
-            )
-        )
+        if family == "hybrid":
+            return hf.Qwen3_5ForCausalLM(hf.Qwen3_5TextConfig(**sizes))
+        sizes |= {"num_experts": 6, "shared_expert_intermediate_size": 128, "num_attention_heads": 8, **experts}
+        del sizes["intermediate_size"]
+        return hf.Qwen3_5MoeForCausalLM(hf.Qwen3_5MoeTextConfig(**sizes))
+    if family == "moe":
+        sparse = {"num_experts": 6, "mlp_only_layers": [1], "norm_topk_prob": True, **experts}
+        return hf.Qwen3MoeForCausalLM(hf.Qwen3MoeConfig(num_hidden_layers=4, **sparse, **_SIZES, **ids))
+    if family == "kimi":
+        rope = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 128}
+        sizes = _SIZES | {
+            "num_hidden_layers": 4,
+            "num_key_value_heads": 4,
+            "q_lora_rank": 32,
+            "kv_lora_rank": 32,
+            "qk_nope_head_dim": 24,
+            "qk_rope_head_dim": 16,
+            "v_head_dim": 32,
+            "n_routed_experts": 6,
+            "n_group": 1,
+            "topk_group": 1,
+            "first_k_dense_replace": 1,
+            "rms_norm_eps": 1e-3,
+            "rope_parameters": rope | {"mscale": 1.0, "mscale_all_dim": 0.8},
+        }
+        return hf.DeepseekV3ForCausalLM(hf.DeepseekV3Config(**sizes, **experts, **ids))
     if family == "qwen3":
         rope = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 128}
         return hf.Qwen3ForCausalLM(hf.Qwen3Config(num_hidden_layers=4, rope_parameters=rope, **_SIZES, **ids))
@@ -82,14 +106,14 @@ def _build(family):
 @torch.no_grad()
 def randomise_vectors(model):
     """Norms start at exactly 0 or 1, which hides mix-ups, and the default decays forget within a few tokens."""
-    for name, parameter in model.named_parameters():
+    for name, parameter in (*model.named_parameters(), *((n, b) for n, b in model.named_buffers() if "e_score" in n)):
         if name.endswith("A_log"):
             parameter.uniform_(-5, 0.5)
         elif parameter.ndim == 1:
             parameter.add_(0.2 * torch.randn_like(parameter))
 
 
-def save_drafter(folder, **overrides):
+def save_drafter(folder, extra_shapes=None, **overrides):
     """Written tensor by tensor from the released layout, with none of the product's code."""
     config = {
         "architectures": ["DFlashDraftModel"],
@@ -126,6 +150,7 @@ def save_drafter(folder, **overrides):
         f"{name}.weight": 0.2 * torch.randn(shape, generator=generator) + (len(shape) == 1)
         for name, shape in shapes.items()
     }
+    tensors |= {name: 0.3 * torch.randn(shape, generator=generator) for name, shape in (extra_shapes or {}).items()}
     save_file(tensors, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config))
     return folder

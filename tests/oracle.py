@@ -69,7 +69,7 @@ def accepted_logits(config, prompt, drafts, count):
     seen, rows = torch.zeros(config.tree_nodes, target.pair.target.stack.vocab_size, device=target.device), []
 
     def spying_draw(hidden, *rest):
-        seen.copy_(target.model.vocabulary.logits(hidden))  # captured along with the round
+        seen.copy_(target.model.vocabulary.logits(target.ops, hidden))  # captured along with the round
         return draw(hidden, *rest)
 
     def spying_submit(plan):

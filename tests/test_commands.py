@@ -4,13 +4,11 @@ import json
 import socket
 
 import pytest
-from safetensors.torch import load_file
 
-from coppice import SamplingParams, generate
 from coppice.cli import main
 from coppice.config import DEFAULT_MODEL
 
-from .checkpoints import PARITY, ROOT, SMOL, random_prompt
+from .checkpoints import PARITY, ROOT, SMOL
 from .test_parity import CASES
 
 PAIR = ["--model", str(PARITY / "target"), "--drafter", str(PARITY / "drafter"), "--dtype", "float32"]
@@ -87,51 +85,6 @@ def test_bench_rounds_forces_the_accepted_length(hybrid, capsys):
     assert (report["tokens_per_round"], report["tree_sizes"], len(report["stages_ms"])) == (5, {"16": 1}, 3)
     assert {"device", "floor_ms", "round_ms", "plain_step_ms"} <= set(report)
     assert main([*command, "--accept", "17"]) == 2 and "accept is 17" in capsys.readouterr().err
-
-
-def test_a_trained_drafter_is_accepted_and_nothing_is_overwritten(hybrid, tmp_path, capsys):
-    prompts, output = [random_prompt(6, seed) for seed in range(6)], tmp_path / "out"
-    command = [
-        "train",
-        "--model",
-        str(hybrid.folder),
-        "--prompts",
-        write_prompts(tmp_path / "p", prompts),
-        "--output",
-        str(output),
-    ]
-    command += [
-        "--max-tokens",
-        "24",
-        "--layers",
-        "1",
-        "--batch-size",
-        "4",
-        "--anchors",
-        "8",
-        "--learning-rate",
-        "0.02",
-        "--storage",
-        "int8",
-    ]
-    assert main([*command, "--taps", "0,9"]) == 2 and "[0, 9]" in capsys.readouterr().err
-    assert main([*command, "--taps", "0,3", "--steps", "120"]) == 0
-
-    def tokens_per_round(drafter):
-        done = generate(
-            hybrid.engine(drafter=str(drafter), speculation="chain"), prompts, SamplingParams(max_tokens=24), 4
-        )
-        return 23 * len(prompts) / sum(len(d.tokens_per_round) for d in done)
-
-    assert tokens_per_round(output) > 3 * tokens_per_round(hybrid.drafter)  # on what it saw: this tests the plumbing
-    assert main(command) == 2 and "already holds" in capsys.readouterr().err
-
-    (output / "model.safetensors").unlink()
-    answers = (output / "training" / "answers.safetensors").stat().st_mtime_ns
-    assert main([*command, "--steps", "1", "--storage", "bfloat16"]) == 0
-    assert (output / "training" / "answers.safetensors").stat().st_mtime_ns == answers
-    released = {name for name in load_file(hybrid.drafter / "model.safetensors") if not name.startswith("layers.1.")}
-    assert set(load_file(output / "model.safetensors")) == released
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from coppice_kernels import fused, reference
-from coppice_kernels.layouts import PAGE_SIZE, Adjustments, DeltaGates, DeltaStash
+from coppice_kernels.layouts import PAGE_SIZE, Adjustments, DeltaGates, DeltaStash, History
+from coppice_kernels.packing import Packed, pack, unpack
 
 from .checkpoints import DEVICE
 
@@ -305,15 +306,17 @@ def test_sample(scale, ties):
     check("sample", logits, settings, seeds, positions, ids)
 
 
-@pytest.mark.parametrize(("nodes", "ranks", "scale"), [(2, 1, 4), (16, 1, 4), (23, 22, 1), (64, 63, 12), (128, 127, 4)])
+@pytest.mark.parametrize(("nodes", "ranks", "scale"), [(2, 1, 4), (16, 1, 4), (23, 22, 1), (64, 63, 12), (128, 127, 2)])
 def test_build_tree(nodes, ranks, scale):
-    best = reference.top_k(scale * randn(2 * 15, 300), ranks)
-    check("build_tree", *(tensor.unflatten(0, (2, 15)) for tensor in best), nodes)
+    scores, ids = (scale * randn(2, 15, 300)).log_softmax(2).topk(ranks)
+    below = torch.arange(1, 16, device=DEVICE)[:, None] + torch.randint(2, ids.shape, device=DEVICE) * (ranks > 1)
+    check("build_tree", scores, ids.int(), torch.where(below < 15, below, -1).int(), nodes)
 
 
 def test_a_drafter_that_gives_nan_still_gives_a_tree():
-    best = fused.top_k(torch.full((15, 97), torch.nan, device=DEVICE), 31)
-    token, parent, depth = fused.build_tree(*(tensor[None] for tensor in best), 32)[0].long()
+    scores, ids, _ = fused.top_k(torch.full((15, 97), torch.nan, device=DEVICE), 31)
+    below = ints([[depth] * 31 for depth in (*range(1, 15), -1)])
+    token, parent, depth = fused.build_tree(scores[None], ids[None], below[None], 32)[0].long()
     assert token.min() >= 0 and token.max() < 97 and depth.max() <= 15
     assert (parent[1:] < torch.arange(1, 32, device=DEVICE)).all() and torch.equal(depth[1:], depth[parent[1:]] + 1)
 
@@ -360,3 +363,84 @@ def test_cross_entropy(dtype):
     (torch.nn.functional.cross_entropy(leaf, labels.long(), reduction="none") * weights).sum().backward()
     check("cross_entropy", logits, labels, weights)
     torch.testing.assert_close(logits.float(), leaf.grad, atol=1e-5, rtol=1e-2)
+
+
+def random_packed(outputs, inputs, bits, group, with_zeros=False):
+    groups = -(-inputs // group)
+    codes = torch.randint(16, (outputs, inputs), device=DEVICE).byte()
+    if bits == 8:  # of every size, subnormal ones included
+        codes = (randn(outputs, inputs) ** 7).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
+    scales = (torch.rand(outputs, groups, device=DEVICE) / 50).half()
+    zeros = torch.randint(16, scales.shape, device=DEVICE) if with_zeros else None
+    packed = pack(codes, scales, zeros, bits, group)
+    values = codes.view(torch.float8_e4m3fn).float() if bits == 8 else codes.float() - 8
+    values -= 0 if zeros is None else (zeros - 8).repeat_interleave(group, 1)[:, :inputs]
+    assert torch.equal(unpack(packed, inputs), values * scales.repeat_interleave(group, 1)[:, :inputs])
+    return packed
+
+
+FORMS = [(8, 128, False), (8, 64, False), (4, 128, False), (4, 32, True)]
+
+
+@each_dtype
+@pytest.mark.parametrize("form", FORMS, ids=str)
+@pytest.mark.parametrize("rows", [1, 40, 200, 300] if GPU else [19, 300])
+def test_packed_product(dtype, form, rows):
+    outputs, inputs = (1100, 5120) if GPU and rows > 1 else (150, 1184)
+    weight = random_packed(outputs, inputs, *form)
+    for _ in range(2):  # the counters of a split product must be left at 0
+        check("packed_product", randn(rows, inputs + 16, dtype=dtype)[:, 16:], weight)
+
+
+@each_dtype
+@pytest.mark.parametrize("form", [None, FORMS[0], FORMS[3]], ids=str)
+@pytest.mark.parametrize("rows", [3, 700 if GPU else 25])
+def test_expert_product(dtype, form, rows):
+    outputs, inputs = (200, 544) if GPU else (40, 160)
+    weights = randn(5, outputs, inputs, dtype=dtype)
+    if form:
+        each = zip(*(random_packed(outputs, inputs, *form)[:2] for _ in range(5)), strict=True)
+        weights = Packed(*map(torch.stack, each), outputs)
+    routes = reference.route(randn(rows, 5) + ints([9, 0, -99, 0, 0]), None, 2, True, 1)
+    check("expert_product", randn(rows * (1 if rows == 3 else 2), inputs, dtype=dtype), weights, routes)
+
+
+@each_dtype
+@pytest.mark.parametrize("sigmoid", [False, True])
+def test_route_and_combine(dtype, sigmoid):
+    rows, experts, k = (200, 384, 8) if GPU else (7, 11, 3)
+    logits = randn(rows, experts + 5)
+    routes = check("route", logits[:, :experts], randn(experts) if sigmoid else None, k, sigmoid, 2.5)
+    shared, gate = randn(rows, 600, dtype=dtype), None if sigmoid else logits[:, experts]
+    check("combine", randn(rows * k, 600, dtype=dtype), routes.weights, shared, gate)
+    broken = fused.route(torch.full_like(logits, torch.nan), None, k, True, 1)
+    assert sorted(broken.order.tolist()) == list(range(rows * k))
+
+
+@each_dtype
+@pytest.mark.parametrize("nodes", [0, 35 if GPU else 18])
+def test_latent_attention(dtype, nodes):
+    (heads, planes, dim), rows = (64, 9, 64) if GPU else (3, 3, 16), nodes or 4
+    kv, scratch = (randn(1, planes, locations, dim, dtype=dtype) for locations in (4 * PAGE_SIZE, rows))
+    mask = reference.lay_out_tree(random_trees(1, nodes), ints([0]), ints([(0, 0, 0)]), 15, 2).mask if nodes else None
+    slots, lengths = ([1] * rows, [70] * rows) if nodes else ([0, 1, 1, 0], [1, 64, 65, 100])
+    q, pages = randn(rows, heads, planes * dim, dtype=dtype), ints([[3, 0], [2, 1]])
+    check("latent_attention", q, kv, scratch, pages, ints(slots), ints(lengths), mask, (planes * dim) ** -0.5)
+
+
+def test_copies_and_clues():
+    tokens, pages = torch.randint(12, (9 * PAGE_SIZE,), device=DEVICE).int(), ints([[4, 0, 7], [2, 5, 1], [8, 3, 6]])
+    tokens[2 * PAGE_SIZE : 3 * PAGE_SIZE] = ints([1, 2, 3, 4] * 16)  # a loop, shorter than the block
+    history = History(tokens, pages, ints([0, 1, 2, 2]), ints([150, 50, 0, 9]), ints([3, 3, 5, 99]))
+    logits = distinct_logits(4 * 6, 12, 9).view(4, 6, 12)
+    candidates = logits.topk(8).indices.int()
+    before = candidates.clone()
+    check("graft", candidates, history)
+    assert all(token in mine for token, mine in zip([4, 1, 2, 3, 4, 1], candidates[1], strict=True))
+    assert torch.equal(before[2:], candidates[2:]) and not torch.equal(before[:2], candidates[:2])
+    assert check("copy_runs", candidates, history)[1].amax((1, 2)).tolist() == list(range(16, 22))
+    heats, seeds = torch.tensor([0, 0.7, 1, 1], device=DEVICE), torch.randint(2**62, (4,), device=DEVICE)
+    clues = check("clues", logits, logits.logsumexp(2), candidates, history.lengths, heats, seeds)
+    settings = torch.tensor([[1.0, 0, 1, 0]] * 6, device=DEVICE)
+    drawn = fused.sample(clues[3, ..., 1].contiguous(), settings, seeds[[3] * 6], 9 + ints(range(6)), candidates[3])
+    assert torch.equal(drawn.long(), (clues[3, ..., 1] + clues[3, ..., 3]).argmax(1))

@@ -37,7 +37,7 @@ from .checkpoints import PRESETS, ROOT, greedy, random_prompt, save_drafter, sha
         ({"num_target_layers": 8}, "num_target_layers is 8 and the target's is 4"),
         ({"rope_theta": None}, "rope_theta is missing"),
         ({"sliding_window": None}, "sliding_window is missing"),
-        ({"architectures": ["DFlash2DraftModel"]}, "architectures is .*DFlash2"),
+        ({"architectures": ["Eagle3Speculator"]}, "architectures is .*Eagle3"),
         ({"coppice_format_version": 2}, "coppice_format_version is 2"),
     ],
 )
@@ -78,6 +78,8 @@ def test_a_bare_drafter_file(hybrid, tmp_path):
         ({"tensor_parallel_size": 3}, "tensor_parallel_size is 3.*these do: 1, 2, 4$"),
         ({"max_num_seqs": True}, "max_num_seqs is True"),
         ({"speculation": "yes"}, "one of off, chain, tree"),
+        ({"speculation": "mtp"}, "has no MTP head"),
+        ({"quantization": "nf4"}, "quantization is 'nf4'"),
         ({"max_model_len": 2000}, "max_model_len is 2000.* 1024"),
         ({"max_model_len": 200, "num_gpu_blocks_override": 2}, "max_model_len is 200.* 128 tokens"),
     ],
@@ -123,12 +125,14 @@ def test_the_released_layout_with_a_vision_tower_and_shards(hybrid, tmp_path):
     ("preset", "target", "drafter"),
     [
         ("qwen3.6-27b", "Qwen--Qwen3.6-27B", "z-lab--Qwen3.6-27B-DFlash"),
+        ("qwen3.6-35b-a3b", "Qwen--Qwen3.6-35B-A3B", None),
         ("qwen3-8b", "Qwen--Qwen3-8B", "z-lab--Qwen3-8B-DFlash-b16"),
     ],
 )
 def test_the_benchmark_shapes_are_the_released_ones(tmp_path, preset, target, drafter):
-    shutil.copyfile(shared(f"models/{drafter}.json"), tmp_path / "config.json")
-    assert read_drafter(tmp_path) == read_drafter(PRESETS / f"{preset}-dflash")
+    if drafter:
+        shutil.copyfile(shared(f"models/{drafter}.json"), tmp_path / "config.json")
+        assert read_drafter(tmp_path) == read_drafter(PRESETS / f"{preset}-dflash")
     shutil.copyfile(shared(f"models/{target}.json"), tmp_path / "config.json")
     released, ours = read_target(tmp_path).stack, read_target(PRESETS / preset).stack
     for unused in ("mrope_interleaved", "mrope_section"):

@@ -53,7 +53,7 @@ def rank_main(config, rank, meeting_file):
     return run(config, Ranks.join(rank, config.tensor_parallel_size, torch.device("cpu"), meeting_file, 60))
 
 
-@pytest.mark.parametrize(("family", "size"), [("hybrid", 2), ("hybrid", 4), ("llama", 2)])
+@pytest.mark.parametrize(("family", "size"), [("hybrid", 2), ("hybrid", 4), ("kimi", 2)])
 def test_ranks_agree_with_one(tiny, tmp_path, family, size):
     config = tiny(family).config(device="cpu")
     wanted, wanted_logprobs, _ = run(config, Ranks())

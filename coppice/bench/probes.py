@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from statistics import median
+from typing import Any
 
 import torch
 from torch import nn
@@ -12,6 +13,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from ..executor import Workers
 from ..messages import StepPlan
+from ..models.experts import Experts
 
 _REPEATS = 10
 
@@ -59,12 +61,30 @@ def gpu_bytes() -> int:
     return sum(segment["total_size" if any(segment["segment_pool_id"]) else "allocated_size"] for segment in segments)
 
 
-def weight_bytes(workers: Workers) -> int:
-    """What a round must read: the layers, and the head once for each of target and drafter."""
-    modules: list[nn.Module] = [workers.target.model.stack, workers.target.model.vocabulary.head]
-    if workers.drafter:
-        modules += [workers.drafter.model, workers.drafter.vocabulary.head]
-    return sum(p.numel() * p.element_size() for module in modules for p in module.parameters())
+def _bytes(*modules: nn.Module | None) -> int:
+    return sum(p.numel() * p.element_size() for module in modules if module for p in module.parameters())
+
+
+@torch.no_grad()
+def weight_bytes(workers: Workers, plan: StepPlan) -> int:
+    """What the round `plan` must read: the layers but for experts that no node chooses, and each pass's head."""
+    target, drafter, unread = workers.target, workers.drafter, []
+
+    def count_unchosen(module: Experts, arguments: tuple[Any, ...]) -> None:
+        chosen = len(module.choose(*arguments)[0].experts.unique())
+        unread.append(_bytes(module.gate_up, module.down) * (module.spec.count - chosen) // module.spec.count)
+
+    hooks = [m.register_forward_pre_hook(count_unchosen) for m in target.model.modules() if isinstance(m, Experts)]
+    if hooks:
+        tree = drafter.step(plan) if drafter else None
+        target.verify(
+            target.slots_on_device(plan.slots), target.integers(len(plan.slots), 3, 1) if tree is None else tree
+        )
+    for hook in hooks:
+        hook.remove()
+    passes = plan.nodes - 1 if target.pair.config.speculation == "mtp" else 1
+    drafting = passes * _bytes(drafter.model, drafter.vocabulary.head) if drafter else 0
+    return _bytes(target.model.stack, target.model.vocabulary.head) - sum(unread) + drafting
 
 
 def stage_milliseconds(workers: Workers, plan: StepPlan) -> dict[str, float]:

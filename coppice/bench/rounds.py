@@ -12,7 +12,7 @@ import torch
 
 from coppice_kernels.layouts import PAGE_SIZE
 
-from ..config import EngineConfig
+from ..config import MOST_NODES, EngineConfig
 from ..devices import choose_device
 from ..engine import Engine
 from ..errors import ConfigError
@@ -71,11 +71,9 @@ def _fitted(config: EngineConfig, bench: RoundsConfig) -> EngineConfig:
     This replaces the config's own limits on length, sequences and pages.
     """
     pair = resolve(config)
-    width = pair.drafter.block_size if pair.drafter else 1
+    width = pair.path_width(MOST_NODES)
     if bench.accept and bench.accept > min(width, width if config.tree_nodes == "auto" else int(config.tree_nodes)):
-        raise ConfigError(
-            f"accept is {bench.accept}; it may be at most tree_nodes and the drafter's block size, {width}"
-        )
+        raise ConfigError(f"accept is {bench.accept}; it may be at most tree_nodes and the longest path, {width}")
     prefills = -(-bench.streams * bench.context // config.max_num_batched_tokens)  # earlier streams decode between them
     length = bench.context + (prefills + bench.warm_up_rounds + bench.rounds + _PROBE_ROUNDS) * width
     if length > pair.target.max_positions:
@@ -132,12 +130,12 @@ def measure(config: EngineConfig, bench: RoundsConfig, *, profile: bool = False)
         "prefill_seconds": round(prefill, 4),
         "start_up_seconds": round(start_up, 1),
         "round_memory_mib": round(round_bytes / 2**20) if executor.on_gpu else None,
-        "weight_bytes": weight_bytes(workers),
     }
     if profile and executor.on_gpu:
         figures["kernels_ms"] = kernel_milliseconds(engine.step)
     # These rounds go round the scheduler and may write to pages that are not theirs, so they come last.
-    return figures | {"stages_ms": stage_milliseconds(workers, replace(executor.last_plan, grants=()))}
+    plan = replace(executor.last_plan, grants=())
+    return figures | {"weight_bytes": weight_bytes(workers, plan), "stages_ms": stage_milliseconds(workers, plan)}
 
 
 def bench_rounds(config: EngineConfig, bench: RoundsConfig, *, profile: bool = False) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from coppice_kernels.layouts import PAGE_SIZE, DeltaGates, DeltaStash, TreeRows
 from ..devices import upload_together
 from ..messages import Span
 from .cache import Cache
+from .latent import LatentAttention
 from .layers import Attention, GatedDeltaNet
 from .rope import Rope
 
@@ -65,6 +66,12 @@ class PrefillBatch:
         q = self.ops.rotate_store(qkv, *layer.head_norms, *self._turns, kv, self._rows.places[1])
         return self.ops.prefill_attention(q, gate, kv, self._pages, self._rows.spans, self._longest)
 
+    def attend_latent(self, layer: LatentAttention, q: Tensor, entry: Tensor) -> Tensor:
+        kv, rows, (q, planes) = self._cache.kv[layer.index], self._rows, layer.turn(q, entry, *self._turns)
+        every = torch.arange(len(q), dtype=torch.int32, device=q.device)
+        self.ops.commit_kv(kv[None], planes[None], every, rows.places[1])
+        return self.ops.latent_attention(q, kv, kv, self._pages, rows.slots, rows.places[0] + 1, None, layer.scale)
+
     def recur(self, layer: GatedDeltaNet, x: Tensor, gates: DeltaGates) -> Tensor:
         held, spec = self._cache.recurrent, layer.spec
         assert held
@@ -115,6 +122,13 @@ class TreeBatch:
             self._mask(kind.window, kind.causal),
             kind.window,
         )
+
+    def attend_latent(self, layer: LatentAttention, q: Tensor, entry: Tensor) -> Tensor:
+        rows, (q, planes) = self._rows, layer.turn(q, entry, *self._turns)
+        kv, scratch, nodes = self._cache.kv[layer.index], self._cache.scratch[layer.index], rows.mask.shape[1]
+        scratch[:, :, : len(q)] = planes
+        lengths = rows.positions[::nodes, None].repeat(1, nodes).flatten()
+        return self.ops.latent_attention(q, kv, scratch, self._pages, rows.slots, lengths, rows.mask, layer.scale)
 
     def recur(self, layer: GatedDeltaNet, x: Tensor, gates: DeltaGates) -> Tensor:
         held, rows, spec, i = self._cache.recurrent, self._rows, layer.spec, layer.index

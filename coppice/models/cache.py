@@ -33,7 +33,7 @@ class Cache:
         self, spec: StackSpec, pages: int, slots: int, rows: int, device: torch.device, dtype: torch.dtype
     ) -> None:
         def kv(locations: int) -> Tensor:
-            shape = (spec.attention_layers, 2, spec.attention.kv_heads, locations, spec.attention.head_dim)
+            shape = (spec.attention_layers, *spec.attention.planes, locations, spec.attention.head_dim)
             return torch.empty(shape, device=device, dtype=dtype)
 
         self.kv, self.scratch = kv(pages * PAGE_SIZE), kv(rows)

@@ -1,12 +1,18 @@
-"""One decoder for every family: the config chooses each layer's mixer."""
+"""One decoder for every family: the config chooses each layer's mixer, MLP and products."""
+
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..weights.sources import Weights
-from .layers import Attention, Batch, GatedDeltaNet, Mlp, Norm
-from .linear import Linear, frozen
+from coppice_kernels import Ops
+
+from ..weights.sources import Part, Weights
+from .experts import Experts
+from .latent import LatentAttention
+from .layers import Attention, Batch, BlockConv, GatedDeltaNet, Mlp, Norm
+from .linear import Dense, Linear, frozen, stack
 from .rope import Rope
 from .shards import Ranks, shard
 from .spec import StackSpec, TargetSpec
@@ -24,9 +30,25 @@ class Layer(nn.Module):
         self.mixer = (
             GatedDeltaNet(weights, f"{name}.linear_attn", spec, ranks, index)
             if kind.recurrent
+            else LatentAttention(weights, f"{name}.self_attn", spec, ranks, index)
+            if spec.attention.latent
             else Attention(weights, f"{name}.self_attn", spec, ranks, kind, index)
         )
-        self.mlp = Mlp(weights, f"{name}.mlp", spec, ranks)
+        self.mlp = (
+            Experts(weights, f"{name}.mlp", spec, ranks)
+            if kind.sparse
+            else Mlp(weights, f"{name}.mlp", spec.mlp_size, spec.hidden_size, ranks)
+        )
+        self.mixer_conv, self.mlp_conv = (
+            spec.conv and BlockConv(weights, f"{name}.{x}_conv", spec.conv, spec.hidden_size)
+            for x in ("attention", "mlp")
+        )
+
+    def mix(self, batch: Batch, x: Tensor) -> Tensor:
+        return self.mixer_conv(batch.ops, partial(self.mixer, batch), x) if self.mixer_conv else self.mixer(batch, x)
+
+    def feed(self, ops: Ops, x: Tensor) -> Tensor:
+        return self.mlp_conv(ops, partial(self.mlp, ops), x) if self.mlp_conv else self.mlp(ops, x)
 
 
 class Stack(nn.Module):
@@ -47,9 +69,10 @@ class Stack(nn.Module):
             x, residual = layer.mixer_norm(ops, x, residual)
             if number - 1 in taps:
                 streams[number - 1] = residual
-            x, residual = layer.mlp_norm(ops, self.ranks.sum(layer.mixer(batch, x)), residual)
-            x = self.ranks.sum(layer.mlp(ops, x))
+            x, residual = layer.mlp_norm(ops, self.ranks.sum(layer.mix(batch, x)), residual)
+            x = self.ranks.sum(layer.feed(ops, x))
         x, streams[len(self.layers) - 1] = self.norm(ops, x, residual)
+        streams[len(self.layers)] = x
         return x, torch.cat([streams[tap] for tap in taps], dim=1).to(x.dtype) if taps else None
 
 
@@ -61,7 +84,16 @@ class Vocabulary(nn.Module):
         shape = (spec.stack.vocab_size, spec.stack.hidden_size)
         self._ranks, self._mine = ranks, ranks.share(shape[0])
         self.embedding = frozen(weights.read("model.embed_tokens.weight", shape, (self._mine,)))
-        self.head = Linear(self.embedding if spec.tied else weights.read("lm_head.weight", shape, (self._mine,)))
+        head = Part("lm_head", shape, self._mine, delicate=True)
+        self.head = Linear([Dense(self.embedding)] if spec.tied else stack([weights.matrix(head)]))
+
+    def keep_outputs(self) -> None:
+        """Make `outputs` work. That takes memory only if the head is quantised."""
+        self._outputs = self.head.matrix().to(self.embedding.dtype)
+
+    def outputs(self, tokens: Tensor) -> Tensor:
+        """The head's rows for these tokens."""
+        return F.embedding(tokens, self._outputs)
 
     def embed(self, tokens: Tensor) -> Tensor:
         if self._ranks.size == 1:
@@ -70,9 +102,9 @@ class Vocabulary(nn.Module):
         held = local.clamp(0, len(self.embedding) - 1)
         return self._ranks.sum(F.embedding(held, self.embedding) * (held == local)[:, None])
 
-    def logits(self, hidden: Tensor) -> Tensor:
+    def logits(self, ops: Ops, hidden: Tensor) -> Tensor:
         """This rank's share, in float32: bfloat16 spaces logits near 20 by 0.125, turning close calls into ties."""
-        return self.head.in_float32(hidden)
+        return self.head.in_float32(ops, hidden)
 
 
 class Target(nn.Module):
@@ -80,7 +112,7 @@ class Target(nn.Module):
         super().__init__()
         self.stack = Stack(weights, "model.", spec.stack, ranks)
         self.vocabulary = Vocabulary(weights, spec, ranks)
-        weights.refuse_unread(spare=("lm_head.weight",))
+        weights.refuse_unread(spare=("lm_head.weight", "mtp."))
 
     def forward(self, batch: Batch, tokens: Tensor, taps: tuple[int, ...]) -> tuple[Tensor, Tensor | None]:
         return self.stack(batch, self.vocabulary.embed(tokens), taps)

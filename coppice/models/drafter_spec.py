@@ -1,21 +1,54 @@
-"""A drafter's sizes and taps, read strictly from its config.json."""
+"""A drafter's sizes and taps, read strictly from its config.json, in z-lab's layout or that of speculators."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from .spec import ConfigFile, LayerSpec, StackSpec, TargetSpec, layer_types, read_stack, refuse_quantised
+from ..weights.config_file import ConfigFile
+from ..weights.formats import Quantisation, read_quantisation
+from .spec import ConvSpec, LayerSpec, StackSpec, TargetSpec, layer_types, read_stack
+
+_ARCHITECTURES = {
+    "DFlashDraftModel": "dflash",
+    "DFlash2DraftModel": "dflash2",
+    "DSparkDraftModel": "dspark",
+    "Qwen3DSparkModel": "dspark",
+}
+_MARKOV_CANDIDATES = 64
+_MTP_DRAFTS = 7
+
+
+@dataclass(frozen=True)
+class HeadSpec:
+    kind: str  # selector, markov, or our own: parent
+    rank: int
+    candidates: int
+    copies: bool = False
+    noise: bool = False
 
 
 @dataclass(frozen=True)
 class DrafterSpec:
     stack: StackSpec
-    taps: tuple[int, ...]  # tap i is the residual stream after layer i
+    taps: tuple[int, ...]  # tap i is the residual stream after layer i; the one after the last is the normed output
     target_layers: int | None
     block_size: int
     mask_token_id: int
+    draft_vocab_size: int
+    from_anchor: bool = False  # each row predicts the next position, and not its own
+    head: HeadSpec | None = None
+    quantisation: Quantisation | None = None
+
+    @property
+    def depths(self) -> int:
+        return self.block_size - (not self.from_anchor)
 
 
-def _drafter_layers(config: ConfigFile, dflash: ConfigFile) -> list[LayerSpec]:
+def mtp_spec(target: TargetSpec) -> DrafterSpec:
+    stack = replace(target.stack, layers=(LayerSpec(sparse=target.stack.layers[-1].sparse),), delta=None)
+    return DrafterSpec(stack, (len(target.stack.layers),), None, _MTP_DRAFTS, 0, stack.vocab_size, from_anchor=True)
+
+
+def _layers(config: ConfigFile, dflash: ConfigFile, causal: bool | None) -> list[LayerSpec]:
     """A sliding layer is causal within the block and a full one is not, unless the config says otherwise."""
     default = ["full_attention"] * config.number("num_hidden_layers")
     sliding = [
@@ -24,34 +57,79 @@ def _drafter_layers(config: ConfigFile, dflash: ConfigFile) -> list[LayerSpec]:
     all_slide = dflash.get("use_swa", False) and not any(sliding)
     window = config.number("sliding_window") if (any(sliding) or all_slide) and not dflash.get("swa_window_size") else 0
     window = dflash.number("swa_window_size", window, least=0)
-    causal = config.get("is_causal", dflash.get("causal"))
+    causal = config.get("is_causal", causal)
     return [
         LayerSpec(window=window if slides or all_slide else 0, causal=slides if causal is None else bool(causal))
         for slides in sliding
     ]
 
 
-def read_drafter(folder: Path) -> DrafterSpec:
-    config = ConfigFile(folder / "config.json")
-    config.expect("architectures", ["DFlashDraftModel"])
-    config.expect("coppice_format_version", 1)
-    refuse_quantised(config)
-    dflash = config.section("dflash_config")
-    taps = dflash.get("target_layer_ids")
+def _taps(config: ConfigFile, name: str) -> list[int]:
+    taps = config.get(name)
     if not (isinstance(taps, list) and taps and all(type(tap) is int for tap in taps)):
-        found = "missing" if taps is None else repr(taps)
-        raise dflash.refuse(
-            "target_layer_ids",
-            f"is {found}; it must list the target layers that the drafter was trained on. "
-            "Wrong taps leave the text right and the speed-up gone, so they are never guessed: "
-            "copy them from the drafter's release",
+        raise config.refuse(
+            name,
+            f"is {'missing' if taps is None else repr(taps)}; it must list the target layers that the drafter was "
+            "trained on. Wrong taps leave the text right and the speed-up gone, so they are never guessed: "
+            "copy them from the drafter's release, or let `coppice doctor --write` find them",
         )
+    return taps
+
+
+def _head(kind: str, outer: ConfigFile, dflash: ConfigFile) -> HeadSpec | None:
+    if kind == "dflash2":
+        return HeadSpec("selector", dflash.number("selector_rank"), dflash.number("selector_top_k"))
+    if kind == "dspark" and (rank := dflash.number("markov_rank", least=0)):
+        dflash.expect("markov_head_type", "vanilla")
+        return HeadSpec("markov", rank, _MARKOV_CANDIDATES)
+    if outer.get("coppice_head"):
+        head = outer.section("coppice_head")
+        head.expect("candidates", 32, 8, 16, 64)
+        return HeadSpec(
+            "parent", head.number("rank"), head.number("candidates"), bool(head.get("copies")), bool(head.get("noise"))
+        )
+    return None
+
+
+def read_drafter(folder: Path) -> DrafterSpec:
+    return parse_drafter(ConfigFile(folder / "config.json"))
+
+
+def parse_drafter(outer: ConfigFile) -> DrafterSpec:
+    outer.expect("coppice_format_version", 1)
+    if speculators := bool(outer.get("speculators_model_type")):
+        outer.expect("speculators_model_type", *dict.fromkeys(_ARCHITECTURES.values()))
+        kind, config, dflash = outer.get("speculators_model_type"), outer.section("transformer_layer_config"), outer
+        taps = [tap - 1 for tap in _taps(outer, "aux_hidden_state_layer_ids")]
+        causal = not outer.get("sliding_window_non_causal", True)
+    else:
+        outer.expect("architectures", *([name] for name in _ARCHITECTURES))
+        kind, config = _ARCHITECTURES[outer.get("architectures", ["DFlashDraftModel"])[0]], outer
+        dflash = outer.section("dflash_config", inherit=True)
+        taps, causal = _taps(dflash, "target_layer_ids"), dflash.get("causal")
+    config.expect("model_type", "qwen3")
+    for name, plain in (("input_embedding_scale", 1), ("output_multiplier", 1), ("final_logit_softcapping", 0)):
+        dflash.expect(name, plain)
+    dflash.expect("attention_mode", "gqa")
+    stack, block_size = (
+        read_stack(config, "qwen3", _layers(config, dflash, causal), None),
+        dflash.number("block_size", least=2),
+    )
+    dflash.expect("target_hidden_size", stack.hidden_size)
+    if kind == "dflash2":
+        conv = ConvSpec(dflash.number("conv_kernel_size"), dflash.number("conv_group_size"), block_size)
+        stack = replace(stack, conv=conv)
+    vocabulary, head = dflash.number("draft_vocab_size", stack.vocab_size), _head(kind, outer, dflash)
     return DrafterSpec(
-        stack=read_stack(config, "qwen3", _drafter_layers(config, dflash), None),
+        stack=stack,
         taps=tuple(taps),
-        target_layers=config.number("num_target_layers") if config.get("num_target_layers") is not None else None,
-        block_size=(dflash if dflash.get("block_size") else config).number("block_size", least=2),
+        target_layers=outer.number("num_target_layers") if outer.get("num_target_layers") is not None else None,
+        block_size=block_size,
         mask_token_id=dflash.number("mask_token_id", least=0),
+        draft_vocab_size=vocabulary,
+        from_anchor=bool(dflash.get("sample_from_anchor", kind == "dspark" and not speculators)),
+        head=head and replace(head, candidates=min(head.candidates, vocabulary)),
+        quantisation=read_quantisation(outer),
     )
 
 

@@ -1,7 +1,7 @@
 """The pieces of a decoder layer. Each reads its own shard of the weights when it is built."""
 
-from collections.abc import Iterator
-from typing import Protocol
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -9,10 +9,13 @@ from torch import Tensor, nn
 from coppice_kernels import Ops
 from coppice_kernels.layouts import DeltaGates
 
-from ..weights.sources import Weights
-from .linear import Linear, Part, frozen
+from ..weights.sources import Part, Weights
+from .linear import Linear, frozen
 from .shards import Ranks, shard
-from .spec import LayerSpec, StackSpec
+from .spec import ConvSpec, LayerSpec, StackSpec
+
+if TYPE_CHECKING:
+    from .latent import LatentAttention
 
 
 class Batch(Protocol):
@@ -21,6 +24,8 @@ class Batch(Protocol):
     ops: Ops
 
     def attend(self, layer: "Attention", qkv: Tensor, gate: Tensor | None) -> Tensor: ...
+
+    def attend_latent(self, layer: "LatentAttention", q: Tensor, entry: Tensor) -> Tensor: ...
 
     def recur(self, layer: "GatedDeltaNet", x: Tensor, gates: DeltaGates) -> Tensor: ...
 
@@ -39,16 +44,40 @@ class Norm(nn.Module):
 
 
 class Mlp(nn.Module):
-    def __init__(self, weights: Weights, name: str, spec: StackSpec, ranks: Ranks) -> None:
+    def __init__(self, weights: Weights, name: str, size: int, hidden: int, ranks: Ranks) -> None:
         super().__init__()
-        mine, shape = ranks.share(spec.mlp_size), (spec.mlp_size, spec.hidden_size)
+        mine, shape = ranks.share(size), (size, hidden)
         self.gate_up = Linear.read(
             weights, Part(f"{name}.gate_proj", shape, mine), Part(f"{name}.up_proj", shape, mine)
         )
         self.down = Linear.read(weights, Part(f"{name}.down_proj", shape[::-1], columns=mine))
 
     def forward(self, ops: Ops, x: Tensor) -> Tensor:
-        return self.down(ops.silu_mul(self.gate_up(x)))
+        return self.down(ops, ops.silu_mul(self.gate_up(ops, x)))
+
+
+class BlockConv(nn.Module):
+    """A short causal convolution within each block, before and after a sublayer. The sublayer's input adjusts both."""
+
+    def __init__(self, weights: Weights, name: str, spec: ConvSpec, hidden: int) -> None:
+        super().__init__()
+        self._spec, groups = spec, hidden // spec.group
+        self.base = frozen(weights.read(f"{name}.base_kernel", (2, spec.taps, hidden)).unflatten(2, (groups, -1)))
+        self.adjust = Linear.read(
+            weights, Part(f"{name}.kernel_projection", (2 * spec.taps * groups, hidden), delicate=True)
+        )
+
+    def _convolve(self, x: Tensor, kernel: Tensor) -> Tensor:
+        x = x.unflatten(0, kernel.shape[:2])
+        out = x * kernel[:, :, 0]
+        for tap in range(1, self._spec.taps):
+            out[:, tap:].addcmul_(x[:, :-tap], kernel[:, tap:, tap])
+        return out.flatten(0, 1)
+
+    def forward(self, ops: Ops, sublayer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        changes = self.adjust(ops, x).reshape(-1, self._spec.block_size, *self.base.shape[:3], 1)
+        before, after = (self.base + changes).flatten(4).unbind(2)
+        return self._convolve(sublayer(self._convolve(x, before)), after)
 
 
 class Attention(nn.Module):
@@ -82,15 +111,16 @@ class Attention(nn.Module):
             return None, None, self.eps
         return self.q_norm.weight, self.k_norm.weight, self.eps
 
-    def keys_and_values(self, x: Tensor) -> Tensor:
+    def keys_and_values(self, ops: Ops, x: Tensor) -> Tensor:
         """[rows, 2 * kv_heads, head_dim], before norm and rotation. A drafter's context needs no queries."""
-        return self.qkv(x, self.spec.heads * self.spec.head_dim).unflatten(1, (-1, self.spec.head_dim))
+        spec = self.spec
+        return self.qkv(ops, x, spec.heads * spec.head_dim).unflatten(1, (-1, spec.head_dim))[:, : 2 * spec.kv_heads]
 
     def forward(self, batch: Batch, x: Tensor) -> Tensor:
-        spec, projected = self.spec, self.qkv(x)
+        spec, projected = self.spec, self.qkv(batch.ops, x)
         width = (spec.heads + 2 * spec.kv_heads) * spec.head_dim
         qkv, gate = (projected[:, :width], projected[:, width:]) if spec.gated else (projected, None)
-        return self.out(batch.attend(self, qkv.unflatten(1, (-1, spec.head_dim)), gate))
+        return self.out(batch.ops, batch.attend(self, qkv.unflatten(1, (-1, spec.head_dim)), gate))
 
 
 class GatedDeltaNet(nn.Module):
@@ -109,7 +139,7 @@ class GatedDeltaNet(nn.Module):
             weights,
             *(Part(f"{name}.in_proj_qkv", (whole.channels, hidden), cut) for cut in channels),
             Part(f"{name}.in_proj_z", (value_width, hidden), values),
-            *(Part(f"{name}.in_proj_{x}", (whole.value_heads, hidden), heads) for x in "ab"),
+            *(Part(f"{name}.in_proj_{x}", (whole.value_heads, hidden), heads, delicate=True) for x in "ab"),
         )
         self._widths = [mine.channels, mine.value_heads * mine.value_dim, mine.value_heads, mine.value_heads]
         taps = [
@@ -125,6 +155,6 @@ class GatedDeltaNet(nn.Module):
         self.out = Linear.read(weights, Part(f"{name}.out_proj", (hidden, value_width), columns=values))
 
     def forward(self, batch: Batch, x: Tensor) -> Tensor:
-        qkv, z, a, b = self.project(x).split(self._widths, dim=1)
+        qkv, z, a, b = self.project.split(batch.ops, x, self._widths)
         mixed = batch.recur(self, qkv, DeltaGates(a, b, self.a_log, self.dt_bias))
-        return self.out(batch.ops.gated_norm(mixed, z, self.norm.weight, self.norm.eps))
+        return self.out(batch.ops, batch.ops.gated_norm(mixed, z, self.norm.weight, self.norm.eps))

@@ -22,6 +22,10 @@ def _yarn_share(rope: dict[str, Any], dim: int) -> Tensor:
     return ((torch.arange(dim // 2) - low) / max(high - low, 1e-3)).clamp(0, 1)
 
 
+def yarn_gain(rope: dict[str, Any], strength: float) -> float:
+    return 1 + 0.1 * strength * math.log(max(rope["factor"], 1)) if rope["rope_type"] == "yarn" else 1.0
+
+
 class Rope:
     def __init__(self, spec: AttentionSpec, device: torch.device) -> None:
         rope, dim = spec.rope, spec.rotary_dim
@@ -36,7 +40,9 @@ class Rope:
                 rates = rates.lerp(rates / rope["factor"], share.clamp(0, 1))
             case "yarn":
                 rates = rates.lerp(rates / rope["factor"], _yarn_share(rope, dim))
-                self._gain = rope.get("attention_factor") or 1 + 0.1 * math.log(max(rope["factor"], 1))
+                strengths = rope.get("mscale") or 0, rope.get("mscale_all_dim") or 0
+                own, common = strengths if all(strengths) else (1, 0)  # the common part is in the softmax's scale
+                self._gain = rope.get("attention_factor") or yarn_gain(rope, own) / yarn_gain(rope, common)
         self._rates = rates.to(device)
 
     def at(self, positions: Tensor) -> tuple[Tensor, Tensor]:

@@ -58,6 +58,7 @@ class Ranks:
 
 def _divides(spec: StackSpec, size: int) -> bool:
     counts = [spec.attention.heads, spec.mlp_size, spec.vocab_size, *([spec.delta.key_heads] if spec.delta else [])]
+    counts += [spec.experts.size, spec.experts.shared_size] if spec.experts else []
     kv_heads = spec.attention.kv_heads
     return all(count % size == 0 for count in counts) and (kv_heads % size == 0 or size % kv_heads == 0)
 

@@ -1,9 +1,11 @@
-"""The target's greedy answers, which are what a drafter learns from."""
+"""The target's answers, which are what a drafter learns from."""
 
 import hashlib
 import json
 import logging
 import time
+import zlib
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -25,32 +27,11 @@ log = logging.getLogger(__name__)
 class Answer(NamedTuple):
     tokens: np.ndarray  # the prompt, then the answer
     prompt_length: int
+    temperature: float = 0.0  # 0 also where the noise is unknown
+    seed: int = 0
 
 
-def _generate(config: TrainConfig, prompts: list[list[int]], longest: int) -> list[Answer]:
-    at_once = min(config.max_num_seqs, len(prompts))
-    engine = Engine(
-        config.engine(
-            speculation="off",
-            enable_prefix_caching=False,
-            max_model_len=longest,
-            max_num_seqs=at_once,
-            max_num_batched_tokens=min(max(2048, 16 * at_once), 32768),
-        )
-    )
-    answers: list[Answer] = []
-    began = time.monotonic()
-    # In waves: refilling each slot as it frees would put a small prefill between all rounds.
-    for first in range(0, len(prompts), at_once):
-        wave = prompts[first : first + at_once]
-        sampling = [SamplingParams(max_tokens=min(config.max_tokens, longest - len(prompt))) for prompt in wave]
-        for prompt, completion in zip(wave, generate(engine, wave, sampling, at_once), strict=True):
-            answers.append(Answer(np.array(prompt + completion.token_ids, np.int32), len(prompt)))
-        log.info("answered %d of %d prompts in %.0f s", len(answers), len(prompts), time.monotonic() - began)
-    return answers
-
-
-def _load(path: Path, fingerprint: str) -> list[Answer]:
+def _load(path: Path, fingerprint: str) -> list[np.ndarray]:
     try:
         file = safe_open(path, "np")
     except (OSError, SafetensorError) as error:
@@ -64,24 +45,42 @@ def _load(path: Path, fingerprint: str) -> list[Answer]:
         raise ConfigError(
             f"{path} holds answers for other prompts, lengths or another model; choose another output, or delete it"
         )
-    tokens, bounds, prompt_lengths = (file.get_tensor(name) for name in ("tokens", "bounds", "prompt_lengths"))
-    return [
-        Answer(tokens[a:b], length) for (a, b), length in zip(pairwise(bounds), prompt_lengths.tolist(), strict=True)
-    ]
+    tokens = file.get_tensor("tokens")
+    return [tokens[start:end] for start, end in pairwise(file.get_tensor("bounds"))]
 
 
-def answer_prompts(config: TrainConfig, prompts: list[list[int]], longest: int, path: Path) -> list[Answer]:
-    """The answers are kept at `path`, and a later run with the same inputs reads them from there."""
+def _save(path: Path, fingerprint: str, outputs: list[np.ndarray]) -> None:
+    arrays = {"tokens": np.concatenate(outputs), "bounds": np.cumsum([0, *map(len, outputs)])}
+    save_file(arrays, path.with_suffix(".partial"), {"format_version": _FORMAT_VERSION, "fingerprint": fingerprint})
+    path.with_suffix(".partial").replace(path)
+
+
+def answer_prompts(
+    config: TrainConfig, prompts: list[list[int]], longest: int, temperature: float, folder: Path
+) -> list[Answer]:
+    """Each wave of answers is kept in `folder`, and a later run with the same inputs goes on from there."""
+    path, at_once = folder / f"answers-{temperature:g}.safetensors", min(config.max_num_seqs, len(prompts))
     fingerprint = hashlib.sha256(json.dumps([config.model, config.max_tokens, longest, prompts]).encode()).hexdigest()
-    if path.exists():
-        return _load(path, fingerprint)
-    answers = _generate(config, prompts, longest)
-    arrays = {
-        "tokens": np.concatenate([answer.tokens for answer in answers]),
-        "bounds": np.cumsum([0, *(len(answer.tokens) for answer in answers)]),
-        "prompt_lengths": np.array([answer.prompt_length for answer in answers]),
-    }
-    partial = path.with_suffix(".partial")
-    save_file(arrays, partial, {"format_version": _FORMAT_VERSION, "fingerprint": fingerprint})
-    partial.replace(path)
-    return answers
+    outputs, began = _load(path, fingerprint) if path.exists() else [], time.monotonic()
+    first_seed, sampling = zlib.crc32(path.name.encode()) << 30, SamplingParams(temperature=temperature)
+    if len(outputs) < len(prompts):
+        settings = config.engine(speculation="off", enable_prefix_caching=False, max_model_len=longest)
+        engine = Engine(
+            replace(settings, max_num_seqs=at_once, max_num_batched_tokens=min(max(2048, 16 * at_once), 32768))
+        )
+    # In waves: refilling each slot as it frees would put a small prefill between all rounds.
+    while wave := prompts[len(outputs) :][:at_once]:
+        each = [
+            replace(sampling, max_tokens=min(config.max_tokens, longest - len(prompt)), seed=seed)
+            for seed, prompt in enumerate(wave, first_seed + len(outputs))
+        ]
+        outputs += [np.array(done.token_ids, np.int32) for done in generate(engine, wave, each, at_once)]
+        _save(path, fingerprint, outputs)
+        log.info(
+            "answered %d of %d prompts at temperature %g in %.0f s",
+            *(len(outputs), len(prompts), temperature, time.monotonic() - began),
+        )
+    return [
+        Answer(np.concatenate([prompt, output]), len(prompt), temperature, first_seed + i)
+        for i, (prompt, output) in enumerate(zip(prompts, outputs, strict=True))
+    ]

@@ -10,16 +10,17 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from coppice_kernels import Ops, ops_for, reference
-from coppice_kernels.layouts import PAGE_SIZE, DeltaGates
+from coppice_kernels.layouts import PAGE_SIZE, DeltaGates, History
 from coppice_kernels.reference.kv import rotate
 
-from ..devices import upload_together
+from ..devices import upload, upload_together
 from ..messages import Span
 from ..models.batches import PrefillBatch, pack_spans
 from ..models.cache import Cache
 from ..models.decoder import Target
 from ..models.dflash import DFlash
 from ..models.drafter_spec import DrafterSpec
+from ..models.latent import LatentAttention
 from ..models.layers import Attention, GatedDeltaNet
 from ..models.spec import LayerSpec
 from .answers import Answer
@@ -29,26 +30,37 @@ _ATTENTION = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Blocks(NamedTuple):
-    """S sequences padded to L tokens, with A blocks each."""
+    """S sequences padded to L tokens, with A blocks each; B is S * A."""
 
     rows: Tensor  # [S, L] each position's row among the packed tokens
     positions: Tensor  # [S, A, block]
     inputs: Tensor  # [S, A, block] the anchor, then masks
-    labels: Tensor  # [S, A, block - 1]; -1 past the end of the answer
+    labels: Tensor  # [B, depths]; -1 past the end of the answer
+    history: History
+    temperatures: Tensor  # [B]
+    seeds: Tensor  # [B]
 
 
 def make_blocks(answers: Sequence[Answer], anchors: np.ndarray, spec: DrafterSpec, device: torch.device) -> Blocks:
     """`anchors` [S, A] are positions in each sequence."""
-    lengths = np.array([len(answer.tokens) for answer in answers])
-    width = -(-(lengths.max() + spec.block_size) // 16) * 16
+    lengths, sequence = np.array([len(answer.tokens) for answer in answers]), np.arange(len(answers))
+    width = -(-(lengths.max() + spec.block_size) // PAGE_SIZE) * PAGE_SIZE
     tokens = np.full((len(answers), width), -1)
     for padded, answer in zip(tokens, answers, strict=True):
         padded[: len(answer.tokens)] = answer.tokens
-    positions = anchors[..., None] + np.arange(spec.block_size)
-    truth = tokens[np.arange(len(answers))[:, None, None], positions]
-    inputs = np.where(np.arange(spec.block_size) == 0, truth, spec.mask_token_id)
+    positions = anchors[..., None] + np.arange(spec.depths + 1)
+    truth, owners = tokens[sequence[:, None, None], positions], sequence.repeat(anchors.shape[1])
+    inputs = np.where(np.arange(spec.block_size) == 0, truth[..., :1], spec.mask_token_id)
     rows = (lengths.cumsum() - lengths)[:, None] + np.minimum(np.arange(width), lengths[:, None] - 1)
-    return Blocks(*upload_together(device, rows, positions, inputs, truth[..., 1:]))
+    pages = np.arange(tokens.size // PAGE_SIZE).reshape(len(answers), -1)
+    rows_, positions_, inputs_, labels, *history = upload_together(
+        device,
+        *(rows, positions[..., : spec.block_size], inputs, truth[..., 1:].reshape(-1, spec.depths)),
+        *(tokens.ravel(), pages, owners, anchors.ravel(), truth[..., 0].ravel()),
+    )
+    temperatures = upload(device, torch.tensor([answer.temperature for answer in answers], dtype=torch.float32)[owners])
+    seeds = upload(device, torch.tensor([answer.seed for answer in answers])[owners])
+    return Blocks(rows_, positions_, inputs_, labels, History(*history), temperatures, seeds)
 
 
 @torch.no_grad()
@@ -108,11 +120,14 @@ class BlockBatch:
             out = F.scaled_dot_product_attention(queries, keys, by_head(old_v, v), self._bias(layer.kind, q.dtype))
         return out.transpose(1, 2).reshape(len(qkv), -1)
 
+    def attend_latent(self, layer: LatentAttention, q: Tensor, entry: Tensor) -> Tensor:
+        raise AssertionError("a drafter has no latent attention")
+
     def recur(self, layer: GatedDeltaNet, x: Tensor, gates: DeltaGates) -> Tensor:
         raise AssertionError("a drafter has no recurrent layers")
 
 
 def draft_blocks(drafter: DFlash, target: Target, tapped: Tensor, blocks: Blocks) -> Tensor:
-    """The hidden state that predicts each label, [labels, hidden_size]."""
+    """The hidden state that predicts each label, [B, depths, hidden_size]."""
     hidden, _ = drafter.stack(BlockBatch(drafter, tapped, blocks), target.vocabulary.embed(blocks.inputs.flatten()))
-    return hidden.unflatten(0, (-1, drafter.spec.block_size))[:, 1:].flatten(0, 1)
+    return drafter.predicting(hidden)

@@ -4,12 +4,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..config import DEFAULT_MODEL, EngineConfig
-from ..settings import POSITIVE, TEXT, Kind, Settings, one_of, setting, whole
+from ..errors import ConfigError
+from ..settings import POSITIVE, SWITCH, TEXT, Kind, Settings, one_of, setting, whole
 
 _LAYERS = Kind(
     "layer numbers joined by commas",
     lambda text: tuple(int(part) for part in text.split(",")),
     lambda value: isinstance(value, tuple) and bool(value),
+)
+_TEMPERATURES = Kind(
+    "different numbers from 0 to 1, joined by commas",
+    lambda text: tuple(float(part) for part in text.split(",")),
+    lambda value: isinstance(value, tuple) and 0 < len(set(value)) == len(value) and all(0 <= t <= 1 for t in value),
 )
 
 
@@ -17,6 +23,17 @@ _LAYERS = Kind(
 class TrainConfig(Settings):
     model: str = setting(DEFAULT_MODEL, TEXT, "the target: a hub id or a folder")
     device: str = setting("auto", one_of("auto", "cuda", "cpu"), "auto takes a GPU where there is one")
+    load_format: str = setting("auto", one_of("auto", "dummy"), "dummy makes a random target, for timing")
+    quantization: str | None = setting(None, one_of("fp8"), "quantise an unquantised target as it loads")
+    drafter: str | None = setting(None, TEXT, "a plain DFlash drafter to start from; its shape and taps then apply")
+    freeze_drafter: bool = setting(False, SWITCH, "train only the head")
+    head: str = setting(
+        "full",
+        one_of("none", "parent", "copy", "full"),
+        "what the head sees: the parent token, copies too, and noise too",
+    )
+    head_rank: int = setting(384, whole(8), "the head's width")
+    temperatures: tuple[float, ...] = setting((0.0, 0.7), _TEMPERATURES, "each prompt is answered once at each")
     max_tokens: int = setting(256, whole(2), "in each answer")
     max_model_len: int = setting(3072, whole(4), "prompt plus answer; longer prompts are left out")
     max_num_seqs: int = setting(256, whole(1, 4096), "prompts answered at once")
@@ -30,8 +47,21 @@ class TrainConfig(Settings):
     anchors: int = setting(32, whole(1), "blocks for each sequence")
     learning_rate: float = setting(3e-3, POSITIVE, "at its peak")
     gamma: float = setting(5.0, POSITIVE, "the loss at depth k has weight exp(-(k - 1) / gamma)")
+    accumulate: int = setting(1, whole(1), "passes that each worker takes for its part of a batch")
+    workers: int = setting(1, whole(1, 64), "GPUs that share each batch, through Ray Train")
+    checkpoint_minutes: float = setting(10, POSITIVE, "between checkpoints, from which the same command resumes")
     seed: int = setting(0, whole(0), "for the order of the data")
     storage: str = setting("bfloat16", one_of("bfloat16", "int8"), "int8 halves the file, but only Coppice loads it")
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.freeze_drafter and (not self.drafter or self.head == "none"):
+            raise ConfigError(
+                "freeze_drafter trains a head on an existing drafter; set drafter, and a head other than none"
+            )
+        if self.batch_size < self.workers * self.accumulate:
+            raise ConfigError(f"batch_size is {self.batch_size}; it must be at least workers times accumulate")
+
     def engine(self, **settings: Any) -> EngineConfig:
-        return EngineConfig(model=self.model, device=self.device, **settings)
+        own = {name: getattr(self, name) for name in ("model", "device", "load_format", "quantization")}
+        return EngineConfig(**own, drafter_quantization="none", **settings)

@@ -1,6 +1,7 @@
 """Writing a drafter in z-lab's released format."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -34,10 +35,10 @@ def drafter_config(config: TrainConfig, target: TargetSpec, mask_token_id: int) 
         "layer_types": ["full_attention"] * config.layers,
         "vocab_size": stack.vocab_size,
         "hidden_size": stack.hidden_size,
-        "intermediate_size": stack.mlp_size,
+        "intermediate_size": stack.mlp_size or 3 * stack.hidden_size,
         "num_attention_heads": attention.heads,
-        "num_key_value_heads": attention.kv_heads,
-        "head_dim": attention.head_dim,
+        "num_key_value_heads": math.gcd(attention.heads, 8) if attention.latent else attention.kv_heads,
+        "head_dim": attention.latent.value_dim if attention.latent else attention.head_dim,
         "hidden_act": "silu",
         "attention_bias": False,
         "rms_norm_eps": 1e-6,
@@ -48,20 +49,32 @@ def drafter_config(config: TrainConfig, target: TargetSpec, mask_token_id: int) 
     }
 
 
+def with_head(config: TrainConfig, values: dict[str, Any]) -> dict[str, Any]:
+    values = {name: value for name, value in values.items() if name != "coppice_head"} | {"coppice_format_version": 1}
+    head = {
+        "rank": config.head_rank,
+        "candidates": 32,
+        "copies": config.head != "parent",
+        "noise": config.head == "full",
+    }
+    return values if config.head == "none" else values | {"coppice_head": head}
+
+
 def write_config(folder: Path, values: dict[str, Any]) -> None:
     (folder / "config.json").write_text(json.dumps(values, indent=2) + "\n")
 
 
-def write_weights(folder: Path, tensors: dict[str, Tensor], storage: str) -> None:
+def write_weights(path: Path, tensors: dict[str, Tensor], storage: str) -> None:
     """With int8 storage fc stays in bfloat16: it reads raw hidden states, whose outliers would magnify rounding."""
     stored = {}
     for name, tensor in tensors.items():
-        if storage == "int8" and tensor.ndim == 2 and name != "fc.weight":
+        if storage == "int8" and tensor.shape[1:] > (1,) and name != "fc.weight":
             scale = tensor.abs().amax(1, keepdim=True).clamp(min=1e-12) / 127
             stored[name], stored[f"{name}_scale"] = (tensor / scale).round().to(torch.int8), scale
         else:
             stored[name] = tensor.to(torch.bfloat16, copy=True)
-    partial = folder / "model.partial"
-    save_file({name: tensor.cpu().contiguous() for name, tensor in stored.items()}, partial, {"format": "pt"})
-    partial.chmod((folder / "config.json").stat().st_mode)  # safetensors makes it private
-    partial.replace(folder / "model.safetensors")
+    path.parent.mkdir(exist_ok=True)
+    partial = path.with_suffix(".partial")
+    save_file({name: tensor.detach().cpu().contiguous() for name, tensor in stored.items()}, partial, {"format": "pt"})
+    partial.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes it private
+    partial.replace(path)

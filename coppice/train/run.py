@@ -3,16 +3,18 @@
 import gc
 import logging
 import random
-from collections.abc import Sequence
+import shutil
+from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from ..devices import choose_device, choose_dtype
+from ..devices import choose_device
 from ..engine import Engine
 from ..errors import ConfigError
-from ..models.decoder import Target
 from ..models.drafter_spec import misfit, read_drafter
 from ..models.shards import Ranks
 from ..offline import generate
@@ -20,9 +22,13 @@ from ..pair import Pair, resolve
 from ..prompts import read_prompts
 from ..request import SamplingParams
 from ..text import Tokenizer, has_tokenizer
+from ..weights.config_file import ConfigFile
+from ..weights.hub import HEAD_FILE, SMALL_FILES, fetch
 from .answers import Answer, answer_prompts
 from .config import TrainConfig
-from .export import drafter_config, write_config, write_weights
+from .conversations import read_conversations
+from .export import drafter_config, with_head, write_config, write_weights
+from .student import Student
 from .trainer import Trainer
 
 _MOST_HELD_OUT = 128
@@ -30,14 +36,18 @@ _EVALUATION_NODES = 64
 log = logging.getLogger(__name__)
 
 
-def _distinct_prompts(config: TrainConfig, files: Sequence[Path], longest: int) -> list[list[int]]:
+class Job(NamedTuple):
+    config: TrainConfig
+    pair: Pair
+    output: Path
+    answers: list[Answer]
+    held_out: list[Answer]
+
+
+def distinct_prompts(config: TrainConfig, files: Sequence[Path], longest: int) -> list[list[int]]:
     tokenizer = cache(lambda: Tokenizer(config.model))
     read = [tuple(prompt.token_ids) for file in files for prompt in read_prompts(file, tokenizer)]
     prompts = [list(tokens) for tokens in dict.fromkeys(read) if len(tokens) + 2 <= longest]
-    if not prompts:
-        raise ConfigError(
-            f"max_model_len is {longest}, and no prompt leaves room for an answer; raise it, or shorten the prompts"
-        )
     if len(prompts) < len(read):
         log.info("left out %d prompts that repeat or do not fit in %d tokens", len(read) - len(prompts), longest)
     random.Random(0).shuffle(prompts)
@@ -59,18 +69,31 @@ def _prepare(config: TrainConfig, pair: Pair, output: Path) -> None:
         )
     if (output / "config.json").exists() and not (output / "training").is_dir():
         raise ConfigError(f"output {output} holds a config.json that training did not write; choose another folder")
+    if pair.drafter and pair.drafter.head and pair.drafter.head.kind != "parent":
+        raise ConfigError(f"drafter {config.drafter} is a DFlash2 or DSpark one; start from a plain DFlash drafter")
     try:
         (output / "training").mkdir(parents=True, exist_ok=True)
-        write_config(output, drafter_config(config, pair.target, config.mask_token_id or 0))
+        _describe(config, pair, output, config.mask_token_id or 0)
     except OSError as error:
         raise ConfigError(f"output {output} cannot be written: {error}") from None
     if problem := misfit(read_drafter(output), pair.target):
         raise ConfigError(f"the drafter would not fit {config.model}: {problem}; change taps or mask_token_id")
 
 
-def _tokens_per_round(config: TrainConfig, output: Path, answers: Sequence[Answer], longest: int) -> float:
+def _describe(config: TrainConfig, pair: Pair, output: Path, mask_token_id: int) -> None:
+    if config.drafter:
+        values = ConfigFile(fetch("drafter", config.drafter, SMALL_FILES) / "config.json").values
+    else:
+        values = drafter_config(config, pair.target, mask_token_id)
+    write_config(output, with_head(config, values))
+
+
+def _tokens_per_round(job: Job) -> float:
+    """Greedy, on the held-out prompts."""
+    answers = {answer.tokens[: answer.prompt_length].tobytes(): answer for answer in reversed(job.held_out)}.values()
+    longest = max(len(answer.tokens) for answer in answers)
     engine = Engine(
-        config.engine(drafter=str(output), tree_nodes=_EVALUATION_NODES, max_model_len=longest, max_num_seqs=4)
+        job.config.engine(drafter=str(job.output), tree_nodes=_EVALUATION_NODES, max_model_len=longest, max_num_seqs=4)
     )
     prompts = [answer.tokens[: answer.prompt_length].tolist() for answer in answers]
     sampling = [SamplingParams(max_tokens=len(answer.tokens) - answer.prompt_length) for answer in answers]
@@ -78,42 +101,66 @@ def _tokens_per_round(config: TrainConfig, output: Path, answers: Sequence[Answe
     return sum(rounds) / max(len(rounds), 1)
 
 
-def train(config: TrainConfig, files: Sequence[Path], output: Path) -> None:
-    pair = resolve(config.engine(speculation="off"))
+def optimise(job: Job, ranks: Ranks | None = None) -> None:
+    """One worker's part. The drafter's own file is written last, since it marks the folder as finished."""
+    config, output, ranks = job.config, job.output, ranks or Ranks()
+    student = Student(config, job.pair, read_drafter(output), choose_device(job.pair.config), job.answers)
+    trainer = Trainer(config, student, checkpoint := output / "training" / "checkpoint.pt", ranks)
+    trainer.run(job.answers, job.held_out)
+    if ranks.rank:
+        return
+    if student.head:
+        write_weights(output / HEAD_FILE, dict(student.head.stored()), config.storage)
+    original = job.pair.folder("drafter") / "model.safetensors" if config.freeze_drafter else None
+    if original and original.exists():
+        shutil.copyfile(original, output / "model.partial").replace(output / "model.safetensors")
+    else:
+        write_weights(output / "model.safetensors", student.drafter_tensors(), config.storage)
+    checkpoint.unlink(missing_ok=True)
+    log.info("wrote %s after %d steps", output, trainer.step)
+
+
+def _gather(config: TrainConfig, pair: Pair, prompt_files: Sequence[Path], logs: Sequence[Path], output: Path) -> Job:
     longest = min(config.max_model_len, pair.target.max_positions)
-    prompts = _distinct_prompts(config, files, longest)
-    longest = min(longest, max(map(len, prompts)) + config.max_tokens)
-    _prepare(config, pair, output)
-
-    answers = answer_prompts(config, prompts, longest, output / "training" / "answers.safetensors")
-    answers = [answer for answer in answers if len(answer.tokens) - answer.prompt_length > 1]
-    if not answers:
+    prompts, groups = distinct_prompts(config, prompt_files, longest), read_conversations(config.model, logs, longest)
+    if not prompts and not groups:
         raise ConfigError(
-            "prompts: the target ended every answer at its first token; give prompts that call for longer ones"
+            f"max_model_len is {longest}, and no prompt leaves room for an answer; raise it, or shorten them"
         )
-    split = min(len(answers) // 20, _MOST_HELD_OUT)
-    held_out, seen = answers[:split], answers[split:]
-    log.info(
-        "training on %d answer tokens; %d answers are held out",
-        sum(len(a.tokens) - a.prompt_length for a in seen),
-        split,
-    )
-    if config.mask_token_id is None:
-        write_config(
-            output, drafter_config(config, pair.target, _unused_token(config, answers, pair.target.stack.vocab_size))
-        )
+    vocab_size = pair.target.stack.vocab_size
+    for tokens in (*map(np.array, prompts), *(answer.tokens for group in groups for answer in group)):
+        if not len(tokens) or not 0 <= np.min(tokens) <= np.max(tokens) < vocab_size:
+            raise ConfigError(f"a prompt is empty or has token ids outside 0 to {vocab_size - 1}; use {config.model}'s")
+    _prepare(config, pair, output)
+    if prompts:
+        longest, each = min(longest, max(map(len, prompts)) + config.max_tokens), []
+        for temperature in config.temperatures:
+            each.append(answer_prompts(config, prompts, longest, temperature, output / "training"))
+            gc.collect()  # frees the answering engine's weights and cache
+        groups += map(list, zip(*each, strict=True))
+    # A prompt's answers, or a conversation's turns, are held out together.
+    groups = [kept for group in groups if (kept := [a for a in group if len(a.tokens) - a.prompt_length > 1])]
+    if not groups:
+        raise ConfigError("prompts: every answer ends at its first token; give prompts that call for longer ones")
+    random.Random(0).shuffle(groups)
+    split = min(len(groups) // 20, _MOST_HELD_OUT)
+    return Job(config, pair, output, list(chain(*groups[split:])), list(chain(*groups[:split])))
 
-    gc.collect()  # frees the answering engine's weights and cache
-    device = choose_device(pair.config)
-    target = Target(pair.target_weights(device, choose_dtype(pair.config, device)), pair.target, Ranks())
-    trainer = Trainer(config, target, read_drafter(output), seen)
-    steps = trainer.run(held_out)
-    write_weights(output, trainer.tensors(), config.storage)
-    log.info("wrote %s after %d steps", output, steps)
-    del trainer, target
-    if held_out:
-        log.info(
-            "held out: %.2f tokens a round with %d nodes",
-            _tokens_per_round(config, output, held_out, longest),
-            _EVALUATION_NODES,
-        )
+
+def train(
+    config: TrainConfig,
+    prompt_files: Sequence[Path],
+    logs: Sequence[Path],
+    output: Path,
+    run: Callable[[Job], None] = optimise,
+) -> None:
+    pair = resolve(config.engine(speculation="tree" if config.drafter else "off", drafter=config.drafter))
+    job = _gather(config, pair, prompt_files, logs, output.absolute())
+    tokens = sum(len(answer.tokens) - answer.prompt_length for answer in job.answers)
+    log.info("training on %d answer tokens; %d answers are held out", tokens, len(job.held_out))
+    if config.mask_token_id is None and not config.drafter:
+        _describe(config, pair, output, _unused_token(config, job.answers + job.held_out, pair.target.stack.vocab_size))
+    run(job)
+    gc.collect()
+    if job.held_out:
+        log.info("held out: %.2f tokens a round with %d nodes", _tokens_per_round(job), _EVALUATION_NODES)

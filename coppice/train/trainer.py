@@ -1,114 +1,139 @@
-"""The optimisation loop."""
+"""The optimisation loop. A step's batch depends only on the seed and the step, whoever computes which part of it."""
 
 import logging
+import pickle
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from coppice_kernels import ops_for
-
-from ..models.decoder import Target
-from ..models.dflash import DFlash
-from ..models.drafter_spec import DrafterSpec
-from ..weights.sources import RandomWeights
+from ..errors import ConfigError
+from ..models.shards import Ranks
 from .answers import Answer
-from .blocks import draft_blocks, make_blocks, tap
 from .config import TrainConfig
+from .student import Student
 
-_LOGITS_AT_ONCE = 2**28
+_FORMAT_VERSION = 1
 _WARM_UP = 0.02
 _REPORT_SECONDS = 15
+_HELD_OUT_BATCHES = 2
 log = logging.getLogger(__name__)
 
 
-class Trainer:
-    def __init__(self, config: TrainConfig, target: Target, spec: DrafterSpec, answers: Sequence[Answer]) -> None:
-        self._config, self._target, self._answers = config, target, answers
-        self._head = target.vocabulary.head.weight
-        self._device = self._head.device
-        self._drafter = drafter = DFlash(RandomWeights(self._device, torch.float32), spec)
-        drafter.stack.norm.weight.copy_(target.stack.norm.weight)  # the frozen head expects this scale
-        drafter.requires_grad_()
-        self._depth_weights = (-torch.arange(spec.block_size - 1, device=self._device) / config.gamma).exp()
-        # Taps differ in size by orders of magnitude, so fc is trained on scaled ones and the scale is folded in after.
-        self._tap_scale = tap(target, answers[: config.batch_size], spec.taps).float().abs().mean(0).clamp(min=1e-6)
-        matrices, vectors = ([p for p in drafter.parameters() if p.ndim == n] for n in (2, 1))
-        self._optimisers = [
-            torch.optim.Muon(matrices, weight_decay=0.1, adjust_lr_fn="match_rms_adamw"),
-            torch.optim.AdamW(vectors, betas=(0.9, 0.95), weight_decay=0.0),
-        ]
+class _Pool:
+    """Answers are drawn in proportion to their length, and give one anchor from each equal stretch."""
 
-    def _loss(self, answers: Sequence[Answer], random: np.random.Generator) -> Tensor:
-        """The mean loss on a batch drawn from `answers`. With gradients on, it also back-propagates."""
-        config, spec = self._config, self._drafter.spec
-        choices = np.array([len(answer.tokens) - answer.prompt_length - 1 for answer in answers])
-        picked = random.choice(len(answers), config.batch_size, p=choices / choices.sum())
-        batch = [answers[i] for i in picked]
-        # One anchor from each equal stretch of the answer.
+    def __init__(self, answers: Sequence[Answer]) -> None:
+        self._answers = answers
+        self._choices = np.array([len(answer.tokens) - answer.prompt_length - 1 for answer in answers])
+        self._ends = self._choices.cumsum()
+
+    def draw(self, config: TrainConfig, step: int) -> tuple[list[Answer], np.ndarray]:
+        random = np.random.default_rng([config.seed, step])
+        picked = np.searchsorted(self._ends, random.integers(self._ends[-1], size=config.batch_size), side="right")
+        batch = [self._answers[i] for i in picked]
         spread = (np.arange(config.anchors) + random.random((len(batch), config.anchors))) / config.anchors
-        anchors = np.array([answer.prompt_length for answer in batch])[:, None] + (
-            spread * choices[picked, None]
+        return batch, np.array([[answer.prompt_length] for answer in batch]) + (
+            spread * self._choices[picked, None]
         ).astype(int)
-        blocks = make_blocks(batch, anchors, spec, self._device)
-        tapped = tap(self._target, batch, spec.taps) / self._tap_scale.to(self._head.dtype)
-        with torch.autocast(self._device.type, self._head.dtype, enabled=self._head.dtype != torch.float32):
-            hidden = draft_blocks(self._drafter, self._target, tapped, blocks)
-        weights = ((blocks.labels >= 0) * self._depth_weights).flatten()
-        loss, gradient = self._through_head(
-            hidden.detach(), blocks.labels.flatten().clamp(min=0), weights / weights.sum()
-        )
-        if hidden.requires_grad:
-            hidden.backward(gradient)
-        return loss
 
-    def _through_head(self, hidden: Tensor, labels: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """The loss and its gradient for `hidden`, in chunks, so that all the logits never exist at once."""
-        rows = max(_LOGITS_AT_ONCE // len(self._head) // 256, 1) * 256
-        losses, gradients = [], []
-        for chunk, *rest in zip(hidden.split(rows), labels.split(rows), weights.split(rows), strict=True):
-            logits = chunk @ self._head.T
-            losses.append(ops_for(self._device).cross_entropy(logits, *rest))
-            gradients.append(logits @ self._head)
-        return torch.cat(losses).sum(), torch.cat(gradients)
+
+class Trainer:
+    def __init__(self, config: TrainConfig, student: Student, checkpoint: Path, ranks: Ranks) -> None:
+        self._config, self._student, self._path, self._ranks = config, student, checkpoint, ranks
+        self._optimisers = student.optimisers()
+        self.step, self._seconds, self._tokens = 0, 0.0, 0
+        if checkpoint.exists():
+            self._resume()
+
+    def _resume(self) -> None:
+        fix = "repeat the settings of the run that wrote it, or delete it to start again"
+        try:
+            saved = torch.load(self._path, map_location="cpu", weights_only=True, mmap=True)
+            if saved["format_version"] != _FORMAT_VERSION:
+                raise ConfigError(
+                    f"format_version is {saved['format_version']}, and this release reads {_FORMAT_VERSION}"
+                )
+            self._student.learning.load_state_dict(saved["weights"])
+            for optimiser, state in zip(self._optimisers, saved["optimisers"], strict=True):
+                optimiser.load_state_dict(state)
+        except (OSError, RuntimeError, ValueError, KeyError, pickle.UnpicklingError) as error:
+            raise ConfigError(f"{self._path} cannot be resumed ({' '.join(str(error).split())[:200]}); {fix}") from None
+        self._student.tap_scale = saved["tap_scale"].to(self._student.tap_scale)
+        self.step, self._seconds = saved["step"], saved["seconds"]
+        log.info("resuming after step %d", self.step)
+
+    def _save(self) -> None:
+        state = {
+            "format_version": _FORMAT_VERSION,
+            "step": self.step,
+            "seconds": self._seconds,
+            "weights": self._student.learning.state_dict(),
+            "tap_scale": self._student.tap_scale,
+            "optimisers": [optimiser.state_dict() for optimiser in self._optimisers],
+        }
+        torch.save(state, self._path.with_suffix(".partial"))
+        self._path.with_suffix(".partial").replace(self._path)
+
+    def _losses(self, pool: _Pool, step: int) -> Tensor:
+        """This rank's part, in as many passes as `accumulate` says."""
+        batch, anchors = pool.draw(self._config, step)
+        total, parts = self._student.total_weight(batch, anchors), self._ranks.size * self._config.accumulate
+        self._tokens += sum(len(answer.tokens) for answer in batch) * torch.is_grad_enabled()
+        mine = range(self._ranks.rank, parts, self._ranks.size)
+        return torch.stack([self._student.losses(batch[i::parts], anchors[i::parts], total) for i in mine]).sum(0)
+
+    def _progress(self) -> float:
+        minutes = self._config.max_minutes
+        return max(self.step / self._config.steps, self._seconds / 60 / minutes if minutes else 0)
+
+    def _take_step(self, pool: _Pool) -> Tensor:
+        losses, progress = self._losses(pool, self.step), self._progress()
+        self.step += 1
+        parameters = list(self._student.learning.parameters())
+        for parameter in parameters:
+            assert parameter.grad is not None
+            self._ranks.sum(parameter.grad)
+        torch.nn.utils.clip_grad_norm_(parameters, 1.0)
+        rate = self._config.learning_rate * min(max(progress, self.step / self._config.steps) / _WARM_UP, 1 - progress)
+        for optimiser in self._optimisers:
+            optimiser.param_groups[0]["lr"] = rate
+            optimiser.step()
+            optimiser.zero_grad()
+        return losses
 
     @torch.no_grad()
-    def _held_out_loss(self, answers: Sequence[Answer]) -> float:
-        random = np.random.default_rng(0)
-        return torch.stack([self._loss(answers, random) for _ in range(4)]).mean().item()
+    def _report(self, losses: list[Tensor], unseen: _Pool | None, seconds: float) -> None:
+        def describe(each: list[Tensor]) -> str:
+            drafter, head = self._ranks.sum(torch.stack(each).mean(0)).tolist()
+            return f"{drafter:.3f}" + (f" (head {head:.3f})" if self._student.head else "")
 
-    def run(self, held_out: Sequence[Answer]) -> int:
-        """Train to the end of the schedule, and return the steps taken."""
-        config, random = self._config, np.random.default_rng(self._config.seed)
-        began = reported = time.monotonic()
-        step, progress, losses = 0, 0.0, []
-        while progress < 1:
-            losses.append(self._loss(self._answers, random))
-            step += 1
-            torch.nn.utils.clip_grad_norm_(self._drafter.parameters(), 1.0)
-            rate = config.learning_rate * min(max(progress, step / config.steps) / _WARM_UP, 1 - progress)
-            for optimiser in self._optimisers:
-                optimiser.param_groups[0]["lr"] = rate
-                optimiser.step()
-                optimiser.zero_grad()
-            now = time.monotonic()
-            progress = max(step / config.steps, (now - began) / 60 / config.max_minutes if config.max_minutes else 0)
-            if progress >= 1 or now - reported > _REPORT_SECONDS:
-                unseen = f", held out {self._held_out_loss(held_out):.3f}" if held_out else ""
-                log.info(
-                    "step %d (%.0f%%, %.0f s): loss %.3f%s",
-                    step,
-                    100 * progress,
-                    now - began,
-                    torch.stack(losses).mean(),
-                    unseen,
-                )
-                reported, losses = time.monotonic(), []
-        return step
+        text = f"loss {describe(losses)}"
+        if unseen:
+            text += f", held out {describe([self._losses(unseen, i) for i in range(_HELD_OUT_BATCHES)])}"
+        text += f", {self._tokens / seconds:.0f} tokens/s"
+        if self._student.device.type == "cuda":
+            text += f", peak {torch.cuda.max_memory_reserved() / 2**30:.1f} GiB"
+        if not self._ranks.rank:
+            log.info("step %d (%.0f%%, %.0f s): %s", self.step, 100 * min(self._progress(), 1), self._seconds, text)
+        self._tokens = 0
 
-    def tensors(self) -> dict[str, Tensor]:
-        tensors = {name: tensor.detach() for name, tensor in self._drafter.stored().items()}
-        tensors["fc.weight"] = tensors["fc.weight"] / self._tap_scale.to(self._head.dtype)
-        return tensors
+    def run(self, answers: Sequence[Answer], held_out: Sequence[Answer]) -> None:
+        """Train to the end of the schedule."""
+        pool, unseen, losses = _Pool(answers), _Pool(held_out) if held_out else None, []
+        began = time.monotonic() - self._seconds
+        reported = saved = self._seconds
+        while self._progress() < 1:
+            losses.append(self._take_step(pool))
+            self._seconds = time.monotonic() - began
+            if self._ranks.size > 1:  # every rank must report and stop at the same step
+                self._seconds = self._ranks.broadcast(torch.tensor(self._seconds, device=self._student.device)).item()
+            if self._progress() >= 1 or self._seconds - reported > _REPORT_SECONDS:
+                self._report(losses, unseen, self._seconds - reported)
+                reported, losses = self._seconds, []
+            if self._seconds - saved > 60 * self._config.checkpoint_minutes and not self._ranks.rank:
+                self._save()
+                saved = self._seconds

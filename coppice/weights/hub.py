@@ -7,7 +7,13 @@ from pathlib import Path
 from ..errors import ConfigError
 
 SMALL_FILES = ("*.json", "*.jinja", "*.txt", "tokenizer.model")
-WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
+HEAD_FILE = "head/model.safetensors"  # in a folder of its own, where other servers do not look
+WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json", HEAD_FILE)
+
+
+def missing_config(setting: str) -> str:
+    repair = ", or make one with `coppice doctor --model MODEL --drafter FILE --write DIR`" * (setting == "drafter")
+    return f"copy config.json from the release of these weights{repair}"
 
 
 def fetch(setting: str, name: str, patterns: tuple[str, ...]) -> Path:
@@ -16,7 +22,7 @@ def fetch(setting: str, name: str, patterns: tuple[str, ...]) -> Path:
     if path.is_dir():
         return path
     if path.is_file():
-        raise ConfigError(f"{setting} is the file {name}; give the folder that holds it and its config.json")
+        raise ConfigError(f"{setting} is the file {name}; give the folder that holds it, and {missing_config(setting)}")
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise ConfigError(
             f"{setting} is {name}, and there is no such folder; give a folder, or a hub id such as owner/name"

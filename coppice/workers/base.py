@@ -70,7 +70,7 @@ class Worker:
         for model in models:
             for module in model.modules():
                 if isinstance(module, Linear):
-                    module.pack()
+                    module.settle()
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
 
@@ -79,11 +79,19 @@ class Worker:
         name, spare = spare_memory(self.device, config.gpu_memory_utilization)
         # A generous count of the activations alive at once. Graphs and eager steps each keep their own.
         features = 6 * len(self.pair.taps) * spec.hidden_size * self.dtype.itemsize
-        layers = (6 * spec.mlp_size + 12 * spec.hidden_size) * self.dtype.itemsize
+        attention, experts = spec.attention, spec.experts
+        widest = max(
+            6 * spec.mlp_size,
+            2 * experts.active * (3 * experts.size + spec.hidden_size) if experts else 0,
+            5 * attention.heads * (attention.latent.kv_rank + attention.head_dim) if attention.latent else 0,
+        )
+        layers = (widest + 12 * spec.hidden_size) * self.dtype.itemsize
         prefill_rows = config.max_num_batched_tokens + sum(self.shapes.prefills)
         working = prefill_rows * (features + layers if self.PREFILLS_THROUGH_LAYERS else features // 2)
         working += 2 * self.round_rows * (features + layers + 4 * self.pair.target.stack.vocab_size)
         working += Cache.size(spec, self.dtype, slots=self._cache_slots, rows=self.round_rows) + _GRAPH_BYTES
+        if self.pair.target.quantisation or config.quantization or config.drafter_quantization == "fp8":
+            working += 2 * 2 * spec.mlp_size * spec.hidden_size * self.dtype.itemsize  # long prefills unpack a matrix
         on_gpu = self.device.type != "cpu"
         return MemoryReport(name, on_gpu, spare, working if on_gpu else 0, Cache.size(spec, self.dtype, pages=1))
 

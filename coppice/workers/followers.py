@@ -50,7 +50,7 @@ class Following:
         self._followers, self._wishes, self._batch = followers, wishes, batch
         self._constraints = {i: wish.constraint for i, wish in wishes.items() if wish.constraint}
         self._in_round, self._nodes = tree is not None, 1 if tree is None else tree.shape[2]
-        pending = download(torch.zeros(batch, 3, 1, dtype=torch.int32) if tree is None else tree.clone())
+        pending = download(torch.zeros(batch, 3, 1, dtype=torch.int32) if tree is None else tree)
         self._trees = cache(lambda: pending().tolist())
 
     def write_masks(self, allowed: Tensor) -> None:

@@ -126,7 +126,7 @@ class TargetWorker(Worker):
         return slots, tree, hidden, *rows
 
     def draw_nodes(self, hidden: Tensor, rows: TreeRows, effort: Effort) -> tuple[Tensor, Tensor | None]:
-        return self._sampler.draw(self.ops, self.model.vocabulary.logits(hidden), rows, effort)
+        return self._sampler.draw(self.ops, self.model.vocabulary.logits(self.ops, hidden), rows, effort)
 
     def _end_round(self, effort: Effort, slots: Tensor, tree: Tensor, hidden: Tensor, *laid_out: Tensor) -> _Outcome:
         rows, width = TreeRows(*laid_out), self.pair.path_width(tree.shape[2])
@@ -157,7 +157,7 @@ class TargetWorker(Worker):
         """Every span is sampled, which keeps the shapes simple, but only a last one spends a token."""
         slots, lengths = spans[:, 0].clone(), spans[:, 1] + spans[:, 3]
         roots = TreeRows(slots, lengths - 1, slots, self._lone_nodes[: len(slots)], slots)
-        anchors, logprobs = self._sampler.draw(self.ops, self.model.vocabulary.logits(hidden), roots, effort)
+        anchors, logprobs = self._sampler.draw(self.ops, self.model.vocabulary.logits(self.ops, hidden), roots, effort)
         left = self.cursor[slots, 2]
         spent = torch.where((self._sampler.stops[slots] == anchors[:, None]).any(1), 0, left - 1)
         self.cursor[slots] = torch.stack([lengths, anchors, torch.where(last > 0, spent, left)], dim=1)

@@ -17,6 +17,7 @@ from torch import Tensor
 
 PAGE_SIZE = 64
 PLACE_FIELDS = 8
+MOST_MATCHED = 16  # of a text's last tokens, when looking for an earlier copy of them
 DISCOURAGED = -1e9  # a logit that wins only where a mask leaves nothing else
 
 
@@ -47,6 +48,25 @@ class Adjustments(NamedTuple):
     counts: Tensor  # [slots, V] twice a token's count in the output, plus 1 if the prompt has it
     bias: Tensor  # [slots, V] float32
     stops: Tensor  # [slots, K], padded with -1
+
+
+class History(NamedTuple):
+    """The text so far of B sequences."""
+
+    tokens: Tensor  # by cache location
+    pages: Tensor
+    slots: Tensor  # [B]
+    lengths: Tensor  # [B]
+    anchors: Tensor  # [B] the token at the length
+
+
+class Routes(NamedTuple):
+    """Each row's k choices of expert. Choice j of row i is number i * k + j."""
+
+    experts: Tensor  # [R, k]
+    weights: Tensor  # [R, k] float32
+    order: Tensor  # [R * k] the choices, sorted by expert
+    bounds: Tensor  # [experts + 1] where each expert's choices start in `order`
 
 
 class DeltaGates(NamedTuple):

@@ -35,7 +35,7 @@ def _tiling(q: Tensor, rows: int) -> _Tiling:
 
 
 @triton.jit
-def _fold(
+def fold(
     acc: tl.tensor, top: tl.tensor, total: tl.tensor, scores: tl.tensor, v: tl.tensor, PRECISION: tl.constexpr
 ) -> tl.tensor:
     """One step of the running softmax, in base 2."""
@@ -81,7 +81,7 @@ def _over_pages(
             k = tl.load(k_ptr + at + within)
             v = tl.load(v_ptr + at + within)
             scores = tl.dot(q, tl.trans(k), input_precision=PRECISION) * SCALE
-        acc, top, total = _fold(acc, top, total, scores, v, PRECISION)
+        acc, top, total = fold(acc, top, total, scores, v, PRECISION)
     return acc, top, total
 
 
@@ -179,7 +179,7 @@ def _tree_attention(
             v = tl.load(scratch_ptr + (KV_HEADS + kv_head) * scratch_stride + at, node[:, None] < nodes, 0)
             visible = tl.load(mask_ptr + row[:, None] * nodes + node[None, :], node[None, :] < nodes, 0) != 0
             scores = tl.where(visible, tl.dot(q, tl.trans(k), input_precision=PRECISION) * SCALE, -float("inf"))
-            acc, top, total = _fold(acc, top, total, scores, v, PRECISION)
+            acc, top, total = fold(acc, top, total, scores, v, PRECISION)
 
     total = tl.maximum(total, 1e-30)  # a window can hide a whole split
     acc *= (1 / total)[:, None]

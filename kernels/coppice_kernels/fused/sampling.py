@@ -163,3 +163,38 @@ def sample(logits: Tensor, settings: Tensor, seeds: Tensor, positions: Tensor, i
     )
     _final[(rows,)](scores, winners, drawn, heats, triton.next_power_of_2(heats), num_warps=1)
     return drawn
+
+
+@triton.jit(do_not_specialize_on_alignment=["lengths_ptr", "temperatures_ptr", "seeds_ptr"])
+def _clues(
+    logits_ptr: tl.tensor,
+    normalisers_ptr: tl.tensor,
+    ids_ptr: tl.tensor,
+    lengths_ptr: tl.tensor,
+    temperatures_ptr: tl.tensor,
+    seeds_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    V: tl.constexpr,
+    K: tl.constexpr,
+) -> None:
+    b, depth, depths = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
+    at = (b * depths + depth) * K + tl.arange(0, K)
+    ids = tl.load(ids_ptr + at)
+    for shift in tl.static_range(3):
+        row = b * depths + tl.minimum(tl.maximum(depth + shift - 1, 0), depths - 1)
+        tl.store(
+            out_ptr + at * 4 + shift,
+            tl.maximum(tl.load(logits_ptr + row * V + ids) - tl.load(normalisers_ptr + row), -16),
+        )
+    noise = _noise(tl.load(seeds_ptr + b), tl.load(lengths_ptr + b) + depth, ids)
+    tl.store(out_ptr + at * 4 + 3, noise * tl.load(temperatures_ptr + b))
+
+
+def clues(
+    logits: Tensor, normalisers: Tensor, ids: Tensor, lengths: Tensor, temperatures: Tensor, seeds: Tensor
+) -> Tensor:
+    out = logits.new_empty(*ids.shape, 4)
+    _clues[ids.shape[:2]](
+        logits, normalisers, ids, lengths, temperatures, seeds, out, logits.shape[2], ids.shape[2], num_warps=1
+    )
+    return out

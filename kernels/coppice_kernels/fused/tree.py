@@ -11,47 +11,44 @@ from .hardware import tile
 _PAGE = tl.constexpr(PAGE_SIZE)
 
 
-@triton.jit(do_not_specialize=["nodes", "ranks"])
+@triton.jit(do_not_specialize=["nodes", "ranks", "entries"])
 def _build_tree(
-    values_ptr: tl.tensor,
+    scores_ptr: tl.tensor,
     ids_ptr: tl.tensor,
-    normalisers_ptr: tl.tensor,
+    below_ptr: tl.tensor,
     tree_ptr: tl.tensor,
     nodes: tl.tensor,
     ranks: tl.tensor,
-    DEPTHS: tl.constexpr,
+    entries: tl.tensor,
     N: tl.constexpr,
 ) -> None:
     """Every node offers its next unused child, and each step takes the best offer."""
-    sequence, node = tl.program_id(0), tl.arange(0, N)
-    values_ptr += sequence * DEPTHS * ranks
-    ids_ptr += sequence * DEPTHS * ranks
-    normalisers_ptr += sequence * DEPTHS
+    first, node = tl.program_id(0).to(tl.int64) * entries, tl.arange(0, N)
     score, depth, parent = tl.zeros((N,), tl.float32), tl.zeros((N,), tl.int32), tl.zeros((N,), tl.int32)
-    children, source = tl.zeros((N,), tl.int32), tl.zeros((N,), tl.int32)
+    state, children, source = tl.where(node == 0, 0, -1), tl.zeros((N,), tl.int32), tl.zeros((N,), tl.int32)
     for new in range(1, nodes):
-        offering = (node < new) & (depth < DEPTHS) & (children < ranks)
-        entry = depth * ranks + children
-        offer = score + (tl.load(values_ptr + entry, offering, 0) - tl.load(normalisers_ptr + depth, offering, 0))
+        offering, entry = (state >= 0) & (children < ranks), state * ranks + children
+        offer = score + tl.load(scores_ptr + first + entry, offering, 0)
         # Whatever a broken drafter scores, NaN included, the result is a tree.
         offer = tl.where(offering, tl.where(offer > -1e30, offer, -1e30), -float("inf"))
         best, giver = tl.max(offer, 0, return_indices=True)
         taken = tl.sum(tl.where(node == giver, entry * 256 + depth, 0))
+        state = tl.where(node == new, tl.load(below_ptr + first + taken // 256), state)
         score = tl.where(node == new, best, score)
         depth = tl.where(node == new, taken % 256 + 1, depth)
         source = tl.where(node == new, taken // 256, source)
         parent = tl.where(node == new, giver, parent)
         children += (node == giver).to(tl.int32)
-    at = tree_ptr + sequence * 3 * nodes + node
-    tl.store(at, tl.load(ids_ptr + source, node > 0, 0), node < nodes)
+    at = tree_ptr + tl.program_id(0) * 3 * nodes + node
+    tl.store(at, tl.load(ids_ptr + first + source, node > 0, 0), node < nodes)
     tl.store(at + nodes, parent, node < nodes)
     tl.store(at + 2 * nodes, depth, node < nodes)
 
 
-def build_tree(values: Tensor, ids: Tensor, normalisers: Tensor, nodes: int) -> Tensor:
-    batch, depths, ranks = values.shape
+def build_tree(scores: Tensor, ids: Tensor, below: Tensor, nodes: int) -> Tensor:
+    batch, states, ranks = scores.shape
     tree = ids.new_empty(batch, 3, nodes)
-    _build_tree[(batch,)](values, ids, normalisers, tree, nodes, ranks, depths, tile(nodes, 1024), num_warps=1)
+    _build_tree[(batch,)](scores, ids, below, tree, nodes, ranks, states * ranks, tile(nodes, 1024), num_warps=1)
     return tree
 
 

@@ -48,3 +48,18 @@ def sample(logits: Tensor, settings: Tensor, seeds: Tensor, positions: Tensor, i
             scores = logits[row, columns] / temperature + _noise(seeds[row], positions[row], tokens)
             drawn[row] = columns[scores.argmax()]
     return drawn.int()
+
+
+def clues(
+    logits: Tensor, normalisers: Tensor, ids: Tensor, lengths: Tensor, temperatures: Tensor, seeds: Tensor
+) -> Tensor:
+    """[B, depths, K, 4] for the tokens `ids` of blocks that follow an anchor at position `lengths` [B].
+
+    The first three are log-probabilities, no lower than -16, at the depth before, the token's own and the next; a
+    block's ends stand in for what lies beyond. The last is the noise that `sample` will add, times the temperature [B].
+    """
+    depth = torch.arange(ids.shape[1], device=ids.device)
+    near = [(depth + shift).clamp(0, len(depth) - 1) for shift in (-1, 0, 1)]
+    parts = [(logits[:, at].gather(2, ids.long()) - normalisers[:, at, None]).clamp(min=-16) for at in near]
+    noise = _noise(seeds[:, None, None], (lengths[:, None] + depth)[..., None], ids.long())
+    return torch.stack([*parts, noise * temperatures[:, None, None]], dim=3)

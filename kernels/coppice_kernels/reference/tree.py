@@ -8,29 +8,33 @@ from torch import Tensor
 from ..layouts import PAGE_SIZE, Accepted, TreeRows
 
 
-def _best_first(scores: list[list[float]], ids: list[list[int]], nodes: int) -> list[tuple[int, int, int]]:
-    tree, costs = [(0, 0, 0)], [0.0]
+def _best_first(
+    scores: list[list[float]], ids: list[list[int]], below: list[list[int]], nodes: int
+) -> list[tuple[int, int, int]]:
+    tree, costs, states = [(0, 0, 0)], [0.0], [0]
     offers = [(-scores[0][0], 0, 0)]  # each node's next unused child: cost, parent, rank
     while len(tree) < nodes:
         cost, parent, rank = heapq.heappop(offers)
-        depth = tree[parent][2]
-        if rank + 1 < len(ids[depth]):
-            heapq.heappush(offers, (costs[parent] - scores[depth][rank + 1], parent, rank + 1))
-        if depth + 1 < len(ids):
-            heapq.heappush(offers, (cost - scores[depth + 1][0], len(tree), 0))
-        tree.append((ids[depth][rank], parent, depth + 1))
+        state = states[parent]
+        if rank + 1 < len(ids[state]):
+            heapq.heappush(offers, (costs[parent] - scores[state][rank + 1], parent, rank + 1))
+        if below[state][rank] >= 0:
+            heapq.heappush(offers, (cost - scores[below[state][rank]][0], len(tree), 0))
+        tree.append((ids[state][rank], parent, tree[parent][2] + 1))
         costs.append(cost)
+        states.append(below[state][rank])
     return tree
 
 
-def build_tree(values: Tensor, ids: Tensor, normalisers: Tensor, nodes: int) -> Tensor:
-    """The `nodes` likeliest prefixes, best first, from `top_k`'s results shaped [B, depths, K] and [B, depths].
+def build_tree(scores: Tensor, ids: Tensor, below: Tensor, nodes: int) -> Tensor:
+    """The `nodes` likeliest prefixes, best first. That many must exist.
 
-    That many prefixes must exist. Any leading part of the result is the best tree of its size. The root's token is 0.
+    The root is in state 0. For each state, the tensors [B, states, K] list its children from the likeliest down: their
+    log-probabilities, their tokens, and the states that they are in, negative for leaves. Any leading part of the
+    result is the best tree of its size. The root's token is 0.
     """
-    scores = (values - normalisers[..., None]).tolist()
-    trees = [_best_first(*pair, nodes) for pair in zip(scores, ids.tolist(), strict=True)]
-    return torch.tensor(trees, dtype=torch.int32, device=values.device).mT.contiguous()
+    trees = [_best_first(scores[b].tolist(), ids[b].tolist(), below[b].tolist(), nodes) for b in range(len(ids))]
+    return torch.tensor(trees, dtype=torch.int32, device=scores.device).mT.contiguous()
 
 
 def lay_out_tree(tree: Tensor, slots: Tensor, cursor: Tensor, max_depth: int, conv_width: int) -> TreeRows:

@@ -1,0 +1,39 @@
+"""Data-parallel training on Ray Train: each worker has the whole target and drafter, and a part of every batch."""
+
+import logging
+import tempfile
+from typing import Any
+
+import ray
+
+from coppice.devices import choose_device
+from coppice.errors import ConfigError
+from coppice.models.shards import Ranks
+from coppice.train.run import Job, optimise
+
+
+def _work(values: dict[str, Any]) -> None:
+    from ray.train import get_context
+
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("coppice").setLevel(logging.INFO)
+    optimise(ray.get(values["job"]), Ranks(get_context().get_world_rank(), get_context().get_world_size()))
+
+
+def optimise_on_workers(job: Job) -> None:
+    try:
+        from ray.train import RunConfig, ScalingConfig
+        from ray.train.torch import TorchTrainer
+    except ImportError:
+        raise ConfigError("workers is above 1, which needs Ray Train; run `pip install 'ray[train]'`") from None
+    workers, on_gpu = job.config.workers, choose_device(job.pair.config).type == "cuda"
+    if on_gpu and (gpus := int(ray.cluster_resources().get("GPU", 0))) < workers:
+        raise ConfigError(f"workers is {workers} and this machine has {gpus} GPUs; lower it")
+    scaling = ScalingConfig(num_workers=workers, use_gpu=on_gpu, resources_per_worker={"CPU": 0.1, "GPU": int(on_gpu)})
+    with tempfile.TemporaryDirectory() as folder:  # the job keeps its own checkpoints
+        TorchTrainer(
+            _work,
+            train_loop_config={"job": ray.put(job)},
+            scaling_config=scaling,
+            run_config=RunConfig(storage_path=folder),
+        ).fit()

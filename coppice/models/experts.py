@@ -1,0 +1,90 @@
+"""A mixture of experts. Every rank has a share of each expert's width, so all ranks do equal work."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from coppice_kernels import Ops
+from coppice_kernels.layouts import Routes
+from coppice_kernels.packing import Packed
+
+from ..errors import ConfigError
+from ..weights.sources import Checkpoint, Part, Weights
+from .layers import Mlp
+from .linear import Dense, Linear, Quantised, frozen, stack
+from .shards import Ranks
+from .spec import StackSpec
+
+
+def _read_all(weights: Weights, count: int, parts: Callable[[int], Sequence[Part]]) -> Dense | Quantised:
+    def read(number: int) -> Dense | Quantised:
+        block, *others = stack([weights.matrix(part) for part in parts(number)])
+        if others or getattr(block, "order", None) is not None:
+            raise ConfigError(
+                f"{parts(number)[0].name}: experts in activation order (desc_act) or in mixed formats are not "
+                "supported; use another quantised checkpoint"
+            )
+        return block
+
+    if weights.device.type != "meta":
+        blocks = [read(number) for number in range(count)]
+    else:  # only sizes matter, and a checkpoint's names
+        blocks = [read(0)] * count
+        for part in (part for number in range(1, count) for part in parts(number) if isinstance(weights, Checkpoint)):
+            weights.matrix(part)
+    if isinstance(first := blocks[0], Dense):
+        return Dense(torch.stack([block.matrix() for block in blocks]))
+    packs = [block.packed for block in blocks if isinstance(block, Quantised)]
+    words, scales = torch.stack([packed.words for packed in packs]), torch.stack([packed.scales for packed in packs])
+    return Quantised(Packed(words, scales, first.outputs), first.inputs)
+
+
+class Experts(nn.Module):
+    def __init__(self, weights: Weights, name: str, spec: StackSpec, ranks: Ranks) -> None:
+        super().__init__()
+        assert spec.experts
+        self.spec = experts = spec.experts
+        count, size, hidden, mine = experts.count, experts.size, spec.hidden_size, ranks.share(experts.size)
+        stacked = weights.has(f"{name}.experts.gate_up_proj")
+
+        def gate_up(i: int) -> list[Part]:
+            if stacked:
+                halves = mine, slice(size + mine.start, size + mine.stop)
+                return [
+                    Part(f"{name}.experts.gate_up_proj", (2 * size, hidden), cut, expert=(i, count)) for cut in halves
+                ]
+            return [Part(f"{name}.experts.{i}.{x}_proj", (size, hidden), mine) for x in ("gate", "up")]
+
+        def down(i: int) -> list[Part]:
+            if stacked:
+                return [Part(f"{name}.experts.down_proj", (hidden, size), columns=mine, expert=(i, count))]
+            return [Part(f"{name}.experts.{i}.down_proj", (hidden, size), columns=mine)]
+
+        self.gate_up, self.down = _read_all(weights, count, gate_up), _read_all(weights, count, down)
+        # The shared expert's gate is one more row of the router.
+        rows = [Part(f"{name}.gate", (count, hidden), delicate=True)]
+        if experts.shared_size and not experts.sigmoid:
+            rows.append(Part(f"{name}.shared_expert_gate", (1, hidden), delicate=True))
+        router = torch.cat([block.matrix().to(weights.dtype) for block in Linear.read(weights, *rows).blocks])
+        self.router, self._gated = Linear([Dense(F.pad(router, (0, 0, 0, -len(router) % 8)))]), len(rows) > 1
+        self.bias, self.shared = None, None
+        if experts.sigmoid:
+            self.bias = frozen(weights.read(f"{name}.gate.e_score_correction_bias", (count,), exact=True))
+        if experts.shared_size:
+            shared = f"{name}.shared_experts" if experts.sigmoid else f"{name}.shared_expert"
+            self.shared = Mlp(weights, shared, experts.shared_size, hidden, ranks)
+
+    def choose(self, ops: Ops, x: Tensor) -> tuple[Routes, Tensor | None]:
+        """The routes, and the shared expert's gate."""
+        spec, logits = self.spec, self.router.in_float32(ops, x)
+        routes = ops.route(logits[:, : spec.count], self.bias, spec.active, spec.normalise, spec.gain)
+        return routes, logits[:, spec.count] if self._gated else None
+
+    def forward(self, ops: Ops, x: Tensor) -> Tensor:
+        routes, gate = self.choose(ops, x)
+        gate_up, down = (m.weight if isinstance(m, Dense) else m.packed for m in (self.gate_up, self.down))
+        outputs = ops.expert_product(ops.silu_mul(ops.expert_product(x, gate_up, routes)), down, routes)
+        shared = None if self.shared is None else self.shared(ops, x)
+        return ops.combine(outputs, routes.weights, shared, gate)

@@ -1,0 +1,128 @@
+"""Scoring a block's candidates given the token before, which DFlash's own logits cannot see.
+
+Each head gives log-probabilities [B, depths, parents, K]: parent p at a depth is candidate p of the depth before, and
+at the first depth every parent is the anchor.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from coppice_kernels import Ops
+from coppice_kernels.layouts import MOST_MATCHED, History
+
+from ..weights.sources import Part, Weights
+from .decoder import Vocabulary
+from .drafter_spec import DrafterSpec, HeadSpec
+from .linear import Linear, frozen
+
+
+def of_parents(values: Tensor, anchors: Tensor) -> Tensor:
+    """`values` [B, depths, K, ...] moved one depth on, with `anchors` [B, ...] at the first."""
+    return torch.cat([anchors[:, None, None].expand_as(values[:, :1]), values[:, :-1]], dim=1)
+
+
+class ProductHead(nn.Module):
+    """DFlash2's selector and DSpark's Markov head: a logit, plus the product of a code for each of the two tokens."""
+
+    def __init__(self, weights: Weights, spec: DrafterSpec, head: HeadSpec) -> None:
+        super().__init__()
+        names, self.mix = ("markov_head.markov_w1.weight", "markov_head.markov_w2.weight"), None
+        if head.kind == "selector":
+            names = "candidate_selector.predecessor_codebook", "candidate_selector.successor_codebook"
+            shape = (head.rank, spec.stack.hidden_size)
+            self.mix = Linear.read(weights, Part("candidate_selector.hidden_projection", shape, delicate=True))
+        self.before = frozen(weights.read(names[0], (spec.stack.vocab_size, head.rank)))
+        self.after = frozen(weights.read(names[1], (spec.draft_vocab_size, head.rank)))
+
+    def forward(self, ops: Ops, hidden: Tensor, logits: Tensor, columns: Tensor, parents: Tensor) -> Tensor:
+        """The candidates' `logits` and `columns` in the drafter's vocabulary, and their parents' token ids."""
+        codes = F.embedding(parents, self.before)
+        if self.mix:
+            codes = codes * self.mix(ops, hidden.flatten(0, 1)).view(*parents.shape[:2], 1, -1)
+        return (logits[:, :, None] + codes @ F.embedding(columns, self.after).mT).log_softmax(3)
+
+
+class Evidence(NamedTuple):
+    """What our own head is told about each candidate."""
+
+    ids: Tensor  # [B, depths, K]
+    clues: (
+        Tensor  # [B, depths, K, 4] its log-probability at the depth before, its own and the next; the sampler's noise
+    )
+    rest: Tensor  # [B, depths] the log-probability of all other tokens
+    runs: Tensor  # [B, depths, K, K], from `copy_runs`
+
+
+def find_evidence(
+    ops: Ops, head: HeadSpec, logits: Tensor, history: History, temperatures: Tensor, seeds: Tensor
+) -> Evidence:
+    """From float32 logits [B, depths, V]. The noise is that which the target will add, so it is no guess."""
+    _, ids, normalisers = ops.top_k(logits.flatten(0, 1), head.candidates)
+    ids, normalisers = ids.unflatten(0, logits.shape[:2]), normalisers.view(logits.shape[:2])
+    if head.copies:
+        ops.graft(ids, history)
+    runs = ops.copy_runs(ids, history) if head.copies else ids.new_zeros(*ids.shape, head.candidates)
+    clues = ops.clues(logits, normalisers, ids, history.lengths, temperatures * head.noise, seeds)
+    return Evidence(ids, clues, (1 - clues[..., 1].exp().sum(2)).clamp(min=1e-4).log(), runs)
+
+
+class ParentHead(nn.Module):
+    """A small network that sees a row's hidden state and one parent. It corrects the hidden state and weighs the clues.
+
+    Tokens enter through the target's embedding and head, so it has no table the size of the vocabulary.
+    """
+
+    _GATES = 8  # four clues, the run, the rest; padded
+
+    def __init__(self, weights: Weights, spec: DrafterSpec, head: HeadSpec) -> None:
+        super().__init__()
+        hidden, rank, depths, runs = spec.stack.hidden_size, head.rank, spec.depths, MOST_MATCHED + spec.depths
+        shapes = {
+            "state": (rank, hidden),
+            "parent": (rank, hidden + 8),
+            "up": (4 * rank, rank),
+            "down": (rank, 2 * rank),
+            "out": (hidden + self._GATES, rank),
+            "situations": (depths * runs, rank),  # by depth and the parent's best run
+            "run_scores": (depths * runs, 1),
+        }
+        self.tensors = nn.ParameterDict({name: frozen(weights.read(name, shape)) for name, shape in shapes.items()})
+        self._first_rows = (torch.arange(depths, dtype=torch.int32, device=weights.device) * runs)[:, None, None]
+        weights.refuse_unread()
+
+    def stored(self) -> Iterator[tuple[str, Tensor]]:
+        return iter(self.tensors.items())
+
+    def forward(
+        self,
+        ops: Ops,
+        vocabulary: Vocabulary,
+        hidden: Tensor,
+        evidence: Evidence,
+        anchors: Tensor,
+        temperatures: Tensor,
+        chosen: Tensor | None = None,
+    ) -> Tensor:
+        """Column K is for all other tokens. With `chosen` [B, depths, 1], only that parent is scored."""
+        w, (ids, clues, rest, runs), size = self.tensors, evidence, hidden.shape[2:]
+        parents, theirs = of_parents(ids, anchors), F.pad(clues[:, :-1], (0, 0, 0, 0, 1, 0))
+        if chosen is not None:
+            parents, theirs = parents.gather(2, chosen), theirs.take_along_dim(chosen[..., None], 2)
+            runs = runs.take_along_dim(chosen[..., None], 2)
+        runs, heat = runs + self._first_rows, temperatures[:, None, None, None].expand_as(theirs)
+        about = torch.cat(
+            [F.rms_norm(vocabulary.embed(parents), size), theirs.to(hidden.dtype), heat.to(hidden.dtype)], 3
+        )
+        x = F.linear(about, w["parent"]) + F.linear(F.rms_norm(hidden, size), w["state"])[:, :, None]
+        x = x + F.embedding(runs.amax(3), w["situations"])
+        x = F.rms_norm(x, x.shape[3:]).flatten(0, 2)
+        x = x + F.linear(ops.silu_mul(F.linear(x, w["up"])), w["down"])
+        query, gates = F.linear(F.rms_norm(x, x.shape[1:]), w["out"]).view(*parents.shape, -1).split(size[0], dim=3)
+        gates = gates.float() / 8  # so that they learn more slowly than the query
+        scores = clues[:, :, None, :, 1] + gates[..., :4] @ clues.mT + query @ vocabulary.outputs(ids).mT
+        scores = torch.addcmul(scores, F.embedding(runs, w["run_scores"])[..., 0], 4 + 4 * gates[..., 4:5])
+        return torch.cat([scores, rest[..., None, None] + 8 * gates[..., 5:6]], dim=3).log_softmax(3)

@@ -1,0 +1,104 @@
+"""Answers that were given already: a server's own log, or conversations with their assistant turns."""
+
+import json
+import logging
+import os
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from itertools import takewhile
+from operator import eq
+from pathlib import Path
+
+import numpy as np
+
+from ..errors import ConfigError
+from ..request import Request
+from ..text import Tokenizer
+from .answers import Answer
+
+_MARK, _FORMAT_VERSION = "coppice_log_version", 1
+log = logging.getLogger(__name__)
+
+
+class ConversationLog:
+    """One JSON line for each answer, as token ids, so that tools and reasoning are exactly what the model saw."""
+
+    def __init__(self, path: str) -> None:
+        try:
+            self._file = os.open(os.path.expanduser(path), os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        except OSError as error:
+            raise ConfigError(f"log_conversations is {path}, which cannot be written: {error.strerror}") from None
+
+    def write(self, request: Request, output: list[int]) -> None:
+        record = {
+            _MARK: _FORMAT_VERSION,
+            "prompt_token_ids": request.prompt_token_ids,
+            "output_token_ids": output,
+            "temperature": request.sampling.temperature,
+            "seed": request.sampling.seed,
+        }
+        try:
+            os.write(self._file, json.dumps(record, separators=(",", ":")).encode() + b"\n")
+        except OSError as error:
+            log.warning("log_conversations: an answer was not logged: %s", error)
+
+
+def _logged(path: Path) -> Iterator[list[Answer]]:
+    with path.open(encoding="utf-8-sig") as file:
+        for number, line in enumerate(file, 1):
+            try:
+                record = json.loads(line)
+            except ValueError:  # the server may have been killed as it wrote
+                if line.strip():
+                    log.warning("%s, line %d is incomplete and was left out", path, number)
+                continue
+            match record:
+                case {"prompt_token_ids": list(prompt), "output_token_ids": list(output), "coppice_log_version": 1}:
+                    seed = record.get("seed")
+                    heat = 0.0 if seed is None else min(record.get("temperature", 0.0), 1.0)
+                    yield [Answer(np.array(prompt + output), len(prompt), heat, (seed or 0) % 2**63)]
+                case _:
+                    raise ConfigError(
+                        f"{path}, line {number}: not a log record of {_MARK} {_FORMAT_VERSION}; remove it"
+                    )
+
+
+def _written(path: Path, tokenizer: Callable[[], Tokenizer]) -> Iterator[list[Answer]]:
+    """Each turn is rendered as the last, since templates rewrite earlier ones."""
+    from ..conversations import for_template
+    from ..prompts import read_records
+
+    def encode(count: int, *, asking: bool) -> list[int]:
+        messages = for_template(record.messages[:count])
+        text = tokenizer().render_chat(messages, None, tools=record.tools, add_generation_prompt=asking)
+        return tokenizer().encode(text, add_special_tokens=False, field="messages")
+
+    for record in read_records(path):
+        ends = [len(turn) for turn in record.turns() if len(turn) < len(record.messages)]
+        if not ends:
+            raise ConfigError(f"{record.origin}: there is no assistant turn; give such a file as --prompts")
+        try:
+            pairs = [(encode(end, asking=True), encode(end + 1, asking=False)) for end in ends]
+        except ValueError as error:
+            raise ConfigError(f"{record.origin}: {error}") from None
+        yield [Answer(np.array(pair[1]), sum(takewhile(bool, map(eq, *pair)))) for pair in pairs]
+
+
+def _is_log(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return _MARK.encode() in file.read(64)
+    except OSError as error:
+        raise ConfigError(f"conversations: {path} cannot be read: {error.strerror}") from None
+
+
+def read_conversations(model: str, files: Sequence[Path], longest: int) -> list[list[Answer]]:
+    """Each conversation's answers, cut at `longest` tokens."""
+    tokenizer = cache(lambda: Tokenizer(model))
+    read = [group for path in files for group in (_logged(path) if _is_log(path) else _written(path, tokenizer))]
+    groups = [
+        [a._replace(tokens=a.tokens[:longest]) for a in group if a.prompt_length + 2 <= longest] for group in read
+    ]
+    if left_out := sum(map(len, read)) - sum(map(len, groups)):
+        log.warning("left out %d answers whose prompts do not fit in %d tokens; raise max_model_len", left_out, longest)
+    return [group for group in groups if group]

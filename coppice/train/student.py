@@ -1,0 +1,127 @@
+"""What is being trained, and its loss on a batch."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from coppice_kernels import ops_for, reference
+
+from ..devices import choose_dtype
+from ..errors import ConfigError
+from ..models.decoder import Target
+from ..models.dflash import DFlash
+from ..models.drafter_spec import DrafterSpec
+from ..models.heads import Evidence, ParentHead, find_evidence
+from ..models.shards import Ranks
+from ..pair import Pair
+from ..weights.sources import RandomWeights
+from .answers import Answer
+from .blocks import Blocks, draft_blocks, make_blocks, tap
+from .config import TrainConfig
+
+_LOGITS_AT_ONCE = 2**28
+_SCALING_TOKENS = 8192
+_TABLES = ("situations", "run_scores")
+
+
+class Student:
+    """A drafter, its head or both, beside the frozen target. `pair` has the drafter to start from, if there is one."""
+
+    def __init__(
+        self, config: TrainConfig, pair: Pair, spec: DrafterSpec, device: torch.device, sample: Sequence[Answer]
+    ) -> None:
+        self._config, self.device, self._dtype = config, device, choose_dtype(pair.config, device)
+        self._target = target = Target(pair.target_weights(device, self._dtype), pair.target, Ranks())
+        target.vocabulary.keep_outputs()
+        self._output, self._frozen = target.vocabulary.head.matrix().to(self._dtype), config.freeze_drafter
+        fresh, dtype = RandomWeights(device, torch.float32), self._dtype if self._frozen else torch.float32
+        self.drafter = drafter = DFlash(pair.drafter_weights(device, dtype) if pair.drafter else fresh, spec)
+        if drafter.output or drafter.embedding is not None:
+            raise ConfigError(f"drafter {config.drafter} has its own embedding or head; start from a plain DFlash one")
+        self.head = ParentHead(fresh, spec, spec.head) if spec.head else None
+        if self.head:
+            self.head.tensors["out"].zero_()  # so it starts as the drafter alone
+            self.head.tensors["run_scores"].zero_()
+        # Taps differ in size by orders of magnitude, so fc is trained on scaled ones and the scale is folded in after.
+        self.tap_scale = torch.ones(1, device=device, dtype=self._dtype)
+        if not self._frozen:
+            few = 1 + int(np.searchsorted(np.cumsum([len(answer.tokens) for answer in sample]), _SCALING_TOKENS))
+            self.tap_scale = tap(target, sample[:few], spec.taps).float().abs().mean(0).clamp(min=1e-6).to(self._dtype)
+            if pair.drafter:
+                drafter.fc.matrix().mul_(self.tap_scale)
+            else:
+                drafter.stack.norm.weight.copy_(target.stack.norm.weight)  # the frozen head expects this scale
+        self.learning = nn.ModuleList([m for m in (None if self._frozen else drafter, self.head) if m]).requires_grad_()
+        self._depth_weights = np.exp(-np.arange(spec.depths) / config.gamma)
+        self._weights = torch.tensor(self._depth_weights, dtype=torch.float32, device=device)
+
+    def optimisers(self) -> list[torch.optim.Optimizer]:
+        named = dict(self.learning.named_parameters())
+        matrices = {name for name, p in named.items() if p.ndim == 2 and not name.endswith(_TABLES)}
+        return [
+            torch.optim.Muon(
+                [named[name] for name in sorted(matrices)], weight_decay=0.1, adjust_lr_fn="match_rms_adamw"
+            ),
+            torch.optim.AdamW(
+                [p for name, p in named.items() if name not in matrices], betas=(0.9, 0.95), weight_decay=0.0
+            ),
+        ]
+
+    def total_weight(self, answers: Sequence[Answer], anchors: np.ndarray) -> float:
+        ahead = np.array([len(answer.tokens) for answer in answers])[:, None] - anchors - 1
+        return float(self._depth_weights.cumsum()[np.minimum(ahead, len(self._depth_weights)) - 1].sum())
+
+    def losses(self, answers: Sequence[Answer], anchors: np.ndarray, total_weight: float) -> Tensor:
+        """These sequences' part of the drafter's and the head's loss. With gradients on, it also back-propagates."""
+        spec = self.drafter.spec
+        blocks, tapped = make_blocks(answers, anchors, spec, self.device), tap(self._target, answers, spec.taps)
+        with torch.autocast(self.device.type, self._dtype, enabled=self._dtype != torch.float32):
+            hidden = draft_blocks(self.drafter, self._target, tapped / self.tap_scale, blocks)
+            weights = (blocks.labels >= 0) * (self._weights / total_weight)
+            loss, gradient, evidence = self._through_output(hidden.detach(), blocks, weights)
+            head_loss = self._head_loss(hidden, blocks, evidence) / total_weight if evidence else loss * 0
+        if torch.is_grad_enabled():
+            (head_loss + (hidden * gradient).sum()).backward()
+        return torch.stack([loss, head_loss.detach()])
+
+    @torch.no_grad()
+    def _through_output(
+        self, hidden: Tensor, blocks: Blocks, weights: Tensor
+    ) -> tuple[Tensor, Tensor, Evidence | None]:
+        """The loss, its gradient for `hidden`, and the head's evidence; in chunks, since logits are large."""
+        ops, head, history = ops_for(self.device), self.drafter.spec.head, blocks.history
+        count = max(_LOGITS_AT_ONCE // len(self._output) // hidden.shape[1] // 16, 1) * 16
+        losses, gradient, found = [], torch.zeros_like(hidden), []
+        for first in range(0, len(hidden), count):
+            some = slice(first, first + count)
+            logits = hidden[some].contiguous() @ self._output.T
+            if head:
+                theirs = history._replace(
+                    slots=history.slots[some], lengths=history.lengths[some], anchors=history.anchors[some]
+                )
+                found.append(
+                    find_evidence(ops, head, logits.float(), theirs, blocks.temperatures[some], blocks.seeds[some])
+                )
+            labels = blocks.labels[some].flatten().clamp(min=0)
+            losses.append(ops.cross_entropy(logits.flatten(0, 1), labels, weights[some].flatten()))
+            if not self._frozen:
+                gradient[some] = logits @ self._output
+        return torch.cat(losses).sum(), gradient, Evidence(*map(torch.cat, zip(*found, strict=True))) if head else None
+
+    def _head_loss(self, hidden: Tensor, blocks: Blocks, evidence: Evidence) -> Tensor:
+        """Given the true parent, at the depths that a tree of these candidates can reach."""
+        assert self.head
+        among, index = (evidence.ids == blocks.labels[..., None]).max(2)
+        reached = torch.cat([torch.ones_like(among[:, :1]), among[:, :-1]], dim=1).cumprod(1) * (blocks.labels >= 0)
+        parents = torch.cat([torch.zeros_like(index[:, :1]), index[:, :-1]], dim=1)[..., None]
+        scores = self.head(
+            reference, self._target.vocabulary, hidden, evidence, blocks.history.anchors, blocks.temperatures, parents
+        )
+        truth = torch.where(among, index, evidence.ids.shape[2])
+        return -(scores[:, :, 0].gather(2, truth[..., None])[..., 0] * reached * self._weights.sqrt()).sum()
+
+    def drafter_tensors(self) -> dict[str, Tensor]:
+        tensors = {name: tensor.detach() for name, tensor in self.drafter.stored().items()}
+        return tensors | {"fc.weight": tensors["fc.weight"] / self.tap_scale}

@@ -1,0 +1,81 @@
+"""What every drafter's worker does: it turns the target's features into context, and drafts a tree for each round."""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+from coppice_kernels.layouts import PLACE_FIELDS
+
+from ..devices import upload
+from ..messages import CacheSize, Features, StepPlan
+from ..models.decoder import Vocabulary
+from ..models.shards import Ranks
+from ..pair import Pair
+from .base import Worker
+from .graphs import Graphs
+
+
+class Drafter(Worker, ABC):
+    PREFILLS_THROUGH_LAYERS = False  # its context is only projected
+    model: torch.nn.Module
+
+    def __init__(self, pair: Pair, device: torch.device, vocabulary: Vocabulary | None) -> None:
+        """Without the target's `vocabulary` to share, it loads its own copy."""
+        assert pair.drafter
+        super().__init__(pair, pair.drafter.stack, device)
+        self.spec = spec = pair.drafter
+        self.vocabulary = vocabulary or Vocabulary(pair.target_weights(device, self.dtype), pair.target, Ranks())
+        depth = torch.arange(spec.block_size, dtype=torch.int32, device=device)
+        block = torch.stack([torch.full_like(depth, spec.mask_token_id), (depth - 1).clamp(min=0), depth])
+        self._blocks = block.repeat(self.null_slot, 1, 1)
+        self._padding = torch.tensor([0, -1, self.null_slot, 0, 0, 0, 0, 0], dtype=torch.int32, device=device)[:, None]
+        rounds = (batch * pair.path_width(nodes) for batch, nodes in self.shapes)
+        self._absorbed_rows = sorted({*rounds, *self.shapes.prefills})
+        self._absorbs = Graphs(self._absorb, device)
+        self._drafts = Graphs(lambda slots, size: self._draft(slots, len(size)), device)
+        self._sizes = {nodes: self.integers(nodes) for nodes in self.shapes.batches}  # graphs go by shapes
+
+    @property
+    def round_rows(self) -> int:
+        return max((batch for batch, nodes in self.shapes if nodes > 1), default=1) * self.spec.block_size
+
+    @torch.no_grad()
+    def allocate(self, size: CacheSize) -> None:
+        super().allocate(size)
+        for batch, nodes in sorted(self.shapes, reverse=True):
+            if nodes > 1:
+                self._drafts.capture(self.slots_on_device((self.null_slot,) * batch), self._sizes[nodes])
+        for rows in reversed(self._absorbed_rows):
+            self._absorbs.capture(self.integers(rows, self.feature_width, fill=-1))
+
+    def padded(self, rows: int) -> int:
+        """The rows of the smallest graph that can absorb this many, if there is one."""
+        return next((size for size in self._absorbed_rows if size >= rows), rows)
+
+    @torch.no_grad()
+    def absorb(self, features: Features) -> None:
+        """Every step's features must arrive, in order, before the next draft for any of its slots."""
+        if len(features) in self._absorbed_rows:
+            self._absorbs(features)
+        else:
+            self._absorb(upload(self.device, features))
+
+    @torch.no_grad()
+    def step(self, plan: StepPlan) -> Tensor | None:
+        """The round's trees [B, 3, N], if the plan needs any."""
+        self.take_pages(plan.grants)
+        return self._drafts(self.slots_on_device(plan.slots), self._sizes[plan.nodes]) if plan.nodes > 1 else None
+
+    def _absorb(self, features: Features) -> None:
+        """A padding row may hold anything but for its location."""
+        used = features[:, 1] >= 0
+        places = torch.where(used, features[:, :PLACE_FIELDS].T, self._padding).contiguous()
+        self._extend(places, features[:, PLACE_FIELDS:].view(self.dtype))
+
+    @abstractmethod
+    def _extend(self, places: Tensor, tapped: Tensor) -> None:
+        """Add rows to the context and move the cursors. Padding is at position 0 of the null slot."""
+
+    @abstractmethod
+    def _draft(self, slots: Tensor, nodes: int) -> Tensor: ...

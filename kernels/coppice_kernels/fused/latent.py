@@ -1,0 +1,104 @@
+"""Attention over a latent cache. A program takes some heads of one row, which share every key."""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..layouts import PAGE_SIZE
+from .attention import fold
+from .hardware import hardware, precision, tile
+
+_PAGE = tl.constexpr(PAGE_SIZE)
+
+
+@triton.jit
+def _over_keys(
+    acc: tl.tensor,
+    top: tl.tensor,
+    total: tl.tensor,
+    q: tl.tensor,
+    q_turned: tl.tensor,
+    keys_ptr: tl.tensor,
+    plane_stride: tl.tensor,
+    visible: tl.tensor,
+    scale: tl.tensor,
+    RANK: tl.constexpr,
+    D: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tensor:
+    dim, plane_stride = tl.arange(0, RANK)[None, :], plane_stride.to(tl.int64)
+    latent = tl.load(keys_ptr[:, None] + dim // D * plane_stride + dim % D, visible[:, None], 0)
+    turned = tl.load(keys_ptr[:, None] + RANK // D * plane_stride + tl.arange(0, D)[None, :], visible[:, None], 0)
+    scores = tl.dot(q, tl.trans(latent), input_precision=PRECISION)
+    scores = tl.dot(q_turned, tl.trans(turned), scores, input_precision=PRECISION) * scale
+    return fold(acc, top, total, tl.where(visible[None, :], scores, -float("inf")), latent, PRECISION)
+
+
+@triton.jit(do_not_specialize=["nodes", "pages_stride"], do_not_specialize_on_alignment=["slots_ptr", "lengths_ptr"])
+def _latent_attention(
+    q_ptr: tl.tensor,
+    kv_ptr: tl.tensor,
+    scratch_ptr: tl.tensor,
+    pages_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    lengths_ptr: tl.tensor,
+    mask_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    kv_stride: tl.tensor,
+    scratch_stride: tl.tensor,
+    pages_stride: tl.tensor,
+    nodes: tl.tensor,
+    scale: tl.tensor,
+    HEADS: tl.constexpr,
+    RANK: tl.constexpr,
+    D: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    row, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * BM + tl.arange(0, BM)[:, None]
+    dim, key, length = tl.arange(0, RANK)[None, :], tl.arange(0, BN), tl.load(lengths_ptr + row)
+    pages_ptr += tl.load(slots_ptr + row) * pages_stride
+    q_ptr += (row * HEADS + head) * (RANK + D)
+    q = tl.load(q_ptr + dim, head < HEADS, 0)
+    q_turned = tl.load(q_ptr + RANK + tl.arange(0, D)[None, :], head < HEADS, 0)
+    acc, top, total = tl.zeros((BM, RANK), tl.float32), tl.full((BM,), -1e30, tl.float32), tl.zeros((BM,), tl.float32)
+    for first in range(0, length, BN):
+        keys_ptr = kv_ptr + (tl.load(pages_ptr + first // _PAGE).to(tl.int64) * _PAGE + first % _PAGE.value + key) * D
+        acc, top, total = _over_keys(
+            acc, top, total, q, q_turned, keys_ptr, kv_stride, first + key < length, scale, RANK, D, PRECISION
+        )
+    if mask_ptr is not None:
+        for start in range(0, nodes, BN):
+            visible = tl.load(mask_ptr + row * nodes + start + key, start + key < nodes, 0) != 0
+            nodes_ptr = scratch_ptr + (row // nodes * nodes + start + key) * D
+            acc, top, total = _over_keys(
+                acc, top, total, q, q_turned, nodes_ptr, scratch_stride, visible, scale, RANK, D, PRECISION
+            )
+    tl.store(out_ptr + (row * HEADS + head) * RANK + dim, acc / total[:, None], head < HEADS)
+
+
+def latent_attention(
+    q: Tensor,
+    kv: Tensor,
+    scratch: Tensor,
+    pages: Tensor,
+    slots: Tensor,
+    lengths: Tensor,
+    mask: Tensor | None,
+    scale: float,
+) -> Tensor:
+    (rows, heads, width), dim = q.shape, kv.shape[3]
+    edge = 32 if q.dtype != torch.float32 and hardware(q.device).roomy else 16
+    out, block = q.new_empty(rows, heads, width - dim), tile(heads, edge)
+    _latent_attention[(rows, triton.cdiv(heads, block))](
+        *(q, kv, scratch, pages, slots, lengths, mask, out),
+        *(kv.stride(1), scratch.stride(1), pages.stride(0), 1 if mask is None else mask.shape[1]),
+        *(scale * math.log2(math.e), heads, width - dim, dim, block, edge, precision(q.dtype)),
+        num_warps=8,
+        num_stages=1,
+    )
+    return out

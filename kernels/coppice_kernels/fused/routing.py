@@ -1,0 +1,102 @@
+"""Choosing experts, and adding up what they give. No count is read on the host."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..layouts import Routes
+
+
+@triton.jit
+def _route(
+    logits_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    experts_ptr: tl.tensor,
+    weights_ptr: tl.tensor,
+    STRIDE: tl.constexpr,
+    E: tl.constexpr,
+    K: tl.constexpr,
+    NORMALISE: tl.constexpr,
+    GAIN: tl.constexpr,
+    BE: tl.constexpr,
+    BK: tl.constexpr,
+) -> None:
+    row, expert, choice = tl.program_id(0).to(tl.int64), tl.arange(0, BE), tl.arange(0, BK)
+    x = tl.load(logits_ptr + row * STRIDE + expert, expert < E, -float("inf"))
+    if bias_ptr is None:
+        scores = tl.exp(x - tl.max(x))
+        scores, merits = scores / tl.sum(scores), x
+    else:
+        scores = tl.sigmoid(x)
+        merits = scores + tl.load(bias_ptr + expert, expert < E, 0)
+    # A padding row can hold NaN, and must still name real experts.
+    merits = tl.where(expert < E, tl.where(merits > -1e30, merits, -1e30), -float("inf"))
+    experts, weights = tl.zeros((BK,), tl.int32), tl.zeros((BK,), tl.float32)
+    for i in range(K):
+        best = tl.argmax(merits, 0)
+        experts = tl.where(choice == i, best, experts)
+        weights = tl.where(choice == i, tl.sum(tl.where(expert == best, scores, 0)), weights)
+        merits = tl.where(expert == best, -float("inf"), merits)
+    if NORMALISE:
+        weights /= tl.sum(weights) + 1e-20
+    tl.store(experts_ptr + row * K + choice, experts, choice < K)
+    tl.store(weights_ptr + row * K + choice, weights * GAIN, choice < K)
+
+
+@triton.jit(do_not_specialize=["choices"])
+def _sort_choices(
+    experts_ptr: tl.tensor, order_ptr: tl.tensor, bounds_ptr: tl.tensor, choices: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    """Each expert counts the choices of those before it, then lists its own."""
+    expert, lane = tl.program_id(0), tl.arange(0, BLOCK)
+    earlier = tl.zeros((BLOCK,), tl.int32)
+    for first in range(0, choices, BLOCK):
+        earlier += (tl.load(experts_ptr + first + lane, first + lane < choices, expert) < expert).to(tl.int32)
+    at = tl.sum(earlier)
+    tl.store(bounds_ptr + expert, at)
+    for first in range(0, choices, BLOCK):
+        mine = (tl.load(experts_ptr + first + lane, first + lane < choices, -1) == expert).to(tl.int32)
+        tl.store(order_ptr + at + tl.cumsum(mine, 0) - 1, first + lane, mine > 0)
+        at += tl.sum(mine)
+
+
+def route(logits: Tensor, bias: Tensor | None, k: int, normalise: bool, gain: float) -> Routes:
+    rows, count = logits.shape
+    experts = logits.new_empty(rows, k, dtype=torch.int32)
+    routes = Routes(experts, logits.new_empty(rows, k), experts.new_empty(rows * k), experts.new_empty(count + 1))
+    blocks = triton.next_power_of_2(count), triton.next_power_of_2(k)
+    _route[(rows,)](logits, bias, *routes[:2], logits.stride(0), count, k, normalise, gain, *blocks, num_warps=1)
+    _sort_choices[(count + 1,)](experts, *routes[2:], rows * k, 512)
+    return routes
+
+
+@triton.jit(do_not_specialize_on_alignment=["gate_ptr"])
+def _combine(
+    outputs_ptr: tl.tensor,
+    weights_ptr: tl.tensor,
+    shared_ptr: tl.tensor,
+    gate_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    GATE_STRIDE: tl.constexpr,
+    K: tl.constexpr,
+    H: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK,), tl.float32)
+    if shared_ptr is not None:
+        total += tl.load(shared_ptr + row * H + column, column < H, 0)
+    if gate_ptr is not None:
+        total *= tl.sigmoid(tl.load(gate_ptr + row * GATE_STRIDE))
+    for i in tl.static_range(K):
+        total += tl.load(outputs_ptr + (row * K + i) * H + column, column < H, 0) * tl.load(weights_ptr + row * K + i)
+    tl.store(out_ptr + row * H + column, total, column < H)
+
+
+def combine(outputs: Tensor, weights: Tensor, shared: Tensor | None, gate: Tensor | None) -> Tensor:
+    (rows, k), width = weights.shape, outputs.shape[1]
+    out = outputs.new_empty(rows, width)
+    stride = 0 if gate is None else gate.stride(0)
+    _combine[(rows, triton.cdiv(width, 512))](outputs, weights, shared, gate, out, stride, k, width, 512)
+    return out

@@ -1,0 +1,46 @@
+"""What a sequence's own text suggests for its next block.
+
+A source is an earlier position, laid against the anchor. It proposes the tokens after it, and then those again if they
+run into the anchor. Its run is how many tokens in a row, up to MOST_MATCHED, match the text's end.
+"""
+
+import torch
+from torch import Tensor
+
+from ..layouts import MOST_MATCHED, PAGE_SIZE, History
+
+
+def _sources(history: History, b: int, depths: int) -> tuple[Tensor, Tensor]:
+    """Each source's run [L] and proposals [L, depths]."""
+    length = int(history.lengths[b])
+    source, step = (torch.arange(n, device=history.tokens.device) for n in (length, max(depths, MOST_MATCHED)))
+    text = history.tokens[history.pages[history.slots[b], source // PAGE_SIZE] * PAGE_SIZE + source % PAGE_SIZE]
+    text, source, back = torch.cat([text, history.anchors[b, None]]), source[:, None], step[:MOST_MATCHED]
+    same = (source >= back) & (text[(source - back).clamp(min=0)] == text[(length - back).clamp(min=0)])
+    return same.cumprod(1).sum(1), text[source + 1 + step[:depths] % (length - source)]
+
+
+def graft(candidates: Tensor, history: History) -> None:
+    """Where `candidates` [B, depths, K] lack the proposal of the latest longest run, it replaces the last of them."""
+    for b, mine in enumerate(candidates):
+        runs, proposals = _sources(history, b, len(mine))
+        if runs.any():
+            best = proposals[(runs == runs.max()).nonzero()[-1, 0]]
+            mine[:, -1] = torch.where((mine == best[:, None]).any(1), mine[:, -1], best)
+
+
+def copy_runs(candidates: Tensor, history: History) -> Tensor:
+    """[B, depths, K, K]: for a parent and a child, the longest run up to the parent of a source that proposes both.
+
+    A run goes on through the block for as long as its proposals are candidates. The anchor is parent 0.
+    """
+    batch, depths, count = candidates.shape
+    out = candidates.new_zeros(batch, depths, count * count)
+    for b, mine in enumerate(candidates):
+        runs, proposals = _sources(history, b, depths)
+        parents = torch.zeros_like(runs)
+        for depth in range(depths):
+            found, children = (proposals[:, depth, None] == mine[depth]).max(1)
+            out[b, depth].scatter_reduce_(0, parents * count + children, (runs * found).int(), "amax")
+            runs, parents = (runs + 1) * found, children
+    return out.unflatten(2, (count, count))

@@ -1,0 +1,25 @@
+"""Products with quantised matrices and with experts."""
+
+from torch import Tensor
+
+from ..layouts import Routes
+from ..packing import Packed, unpack
+
+
+def packed_product(x: Tensor, weight: Packed) -> Tensor:
+    """x [R, K] times the transposed matrix."""
+    return x @ unpack(weight, x.shape[1]).to(x.dtype).T
+
+
+def expert_product(x: Tensor, weights: Tensor | Packed, routes: Routes) -> Tensor:
+    """[R * k, N]: each choice's expert, of `weights` [experts, N, K], times its row of x, which is [R] or [R * k]."""
+    experts = routes.experts.flatten()
+    x = x.repeat_interleave(len(experts) // len(x), dim=0)
+    out = x.new_empty(len(x), weights.outputs if isinstance(weights, Packed) else weights.shape[1])
+    for expert in experts.unique().tolist():
+        if isinstance(weights, Packed):
+            matrix = unpack(Packed(weights.words[expert], weights.scales[expert], weights.outputs), x.shape[1])
+        else:
+            matrix = weights[expert]
+        out[experts == expert] = x[experts == expert] @ matrix.to(x.dtype).T
+    return out
