@@ -146,7 +146,7 @@ def _packed_product(
 
     Of those that share a strip, the last to finish adds up the parts, in a fixed order, so timing cannot change a bit.
     """
-    TILES: tl.constexpr = (K + _TILE - 1) // _TILE
+    TILES: tl.constexpr = (K - 1) // _TILE.value + 1
     STRIPS: tl.constexpr = (N + BN - 1) // BN
     program, programs, row = tl.program_id(1), tl.num_programs(1), tl.program_id(0) * BM + tl.arange(0, BM)
     begin, end = program * (STRIPS * TILES) // programs, (program + 1) * (STRIPS * TILES) // programs
