@@ -1,16 +1,107 @@
-"""Check a Serve config before it is deployed. No weights are downloaded."""
+"""Check a set-up, or write the config that a drafter lacks. The status is 1 if a problem is found."""
 
 import argparse
+import logging
+from collections.abc import Iterator
+from dataclasses import fields, replace
+from functools import cache
 from pathlib import Path
+
+from ..config import EngineConfig
+from ..doctor.drafters import bare_weights, check_taps, repair
+from ..doctor.findings import GIB, Finding
+from ..doctor.host import Host, check_host, this_host
+from ..doctor.memory import check_memory
+from ..errors import ConfigError
+from ..pair import Pair, check_weights, resolve
+from ..prompts import read_prompts
+from ..text import Tokenizer
+
+log = logging.getLogger(__name__)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("config", type=Path, help="a file such as cluster.yaml")
+    parser.add_argument("config", type=Path, nargs="?", help="a file such as cluster.yaml, in place of the settings")
+    parser.add_argument("--write", type=Path, metavar="DIR", help="leave the drafter here with its measured config")
+    parser.add_argument(
+        "--measure",
+        action=argparse.BooleanOptionalAction,
+        help="load the weights and measure the drafter; by default only with --drafter",
+    )
+    parser.add_argument("--prompts", type=Path, metavar="FILE", help="to measure on, in place of the built-in ones")
+    parser.add_argument("--gpus", metavar="GIB,GIB", help="plan for cards of these sizes, not this machine's")
+    EngineConfig.add_flags(parser)
     parser.set_defaults(run=run)
 
 
-def run(flags: argparse.Namespace) -> None:
-    from serve_app.checkup import check_file
+def _planned(host: Host, gpus: str | None) -> Host:
+    try:
+        sizes = tuple(int(float(size) * GIB) for size in gpus.split(",")) if gpus else host.gpus
+    except (ValueError, OverflowError):
+        sizes = (0,)
+    if min(sizes, default=1) <= 0:
+        raise ConfigError(f"--gpus is {gpus!r}; give each card's GiB, as in 47.4,47.4")
+    return host._replace(gpus=sizes)
 
-    for config in check_file(flags.config):
-        print(f"{flags.config}: {config.model} can be deployed with speculation {config.speculation}")
+
+def _check_set_up(pair: Pair, host: Host) -> Iterator[Finding]:
+    from actors.placement import place
+
+    config = pair.config
+    yield Finding("ok", "model", f"{config.model} can be deployed with speculation {config.speculation}")
+    yield from check_host(host, config)
+    if config.device == "cpu" or not host.gpus:
+        return
+    if config.tensor_parallel_size > len(host.gpus):
+        text = f"tensor_parallel_size is {config.tensor_parallel_size} and there are {len(host.gpus)}; lower it"
+        yield Finding("problem", "GPUs", text)
+        return
+    drafter = place(config, len(host.gpus)).drafter
+    yield from check_memory(pair, host.gpus, drafter.bundle - 1 if drafter else None)
+
+
+def _on_one_gpu(pair: Pair, host: Host) -> Pair:
+    """Measuring takes one GPU, so a target that does not fit is quantised for it."""
+    config = replace(pair.config, tensor_parallel_size=1, max_num_seqs=8, max_model_len=None)
+    if host.gpus and config.device != "cpu" and not pair.target.quantisation:
+        findings = check_memory(replace(pair, config=config), host.gpus, None)
+        if any(finding.level == "problem" for finding in findings):
+            log.info("measuring with the target in FP8, so that it fits one GPU")
+            config = replace(config, quantization="fp8")
+    return replace(pair, config=config)
+
+
+def _examine(config: EngineConfig, flags: argparse.Namespace) -> Iterator[Finding]:
+    host, bare = this_host(), bare_weights(config.drafter) if config.drafter else None
+    if bare and not flags.write:
+        raise ConfigError(f"drafter {config.drafter} comes with no config.json; add --write DIR to have one measured")
+    pair = resolve(replace(config, speculation="off") if bare else config)
+    measure = flags.write or ("drafter" in flags if flags.measure is None else flags.measure)
+    drafts = config.speculation in ("tree", "chain") and config.load_format != "dummy"
+    if flags.write and not drafts:
+        raise ConfigError("--write measures a drafter's weights; leave out --speculation and --load-format")
+    tokenizer = cache(lambda: Tokenizer(config.model))
+    prompts = [prompt.token_ids for prompt in read_prompts(flags.prompts, tokenizer)] if flags.prompts else []
+    if bare:
+        yield from repair(_on_one_gpu(pair, host), bare, prompts, flags.write)
+        return
+    yield from _check_set_up(pair, _planned(host, flags.gpus))
+    if measure and drafts:
+        check_weights(pair)
+        yield from check_taps(_on_one_gpu(pair, host), prompts, flags.write)
+
+
+def run(flags: argparse.Namespace) -> int:
+    configs = [EngineConfig.from_flags(flags)]
+    if flags.config:
+        from serve_app.checkup import check_file
+
+        if given := [item.name for item in fields(EngineConfig) if item.name in flags]:
+            raise ConfigError(f"{given[0]} is given beside {flags.config}; set it in that file, or leave the file out")
+        configs = [*check_file(flags.config)]
+    problems = 0
+    for config in configs:
+        for finding in _examine(config, flags):
+            print(finding, flush=True)
+            problems += finding.level == "problem"
+    return 1 if problems else 0

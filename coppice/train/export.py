@@ -13,10 +13,10 @@ from ..models.spec import TargetSpec
 from .config import TrainConfig
 
 
-def _even_taps(layers: int) -> list[int]:
-    """Five from layer 1 to the third from last, as the released drafters have; fewer for a shallow target."""
+def even_taps(layers: int, count: int) -> list[int]:
+    """From layer 1 to the third from last, as the released drafters have. In a shallow target some repeat."""
     first, last = min(1, layers - 1), max(layers - 3, min(1, layers - 1))
-    return sorted({round(first + i * (last - first) / 4) for i in range(5)})
+    return [round(first + i * (last - first) / max(count - 1, 1)) for i in range(count)]
 
 
 def drafter_config(config: TrainConfig, target: TargetSpec, mask_token_id: int) -> dict[str, Any]:
@@ -27,7 +27,7 @@ def drafter_config(config: TrainConfig, target: TargetSpec, mask_token_id: int) 
         "coppice_format_version": 1,
         "dflash_config": {
             "mask_token_id": mask_token_id,
-            "target_layer_ids": list(config.taps or _even_taps(len(stack.layers))),
+            "target_layer_ids": list(config.taps or sorted(set(even_taps(len(stack.layers), 5)))),
         },
         "block_size": config.block_size,
         "num_target_layers": len(stack.layers),

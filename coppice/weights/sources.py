@@ -114,7 +114,7 @@ class RandomWeights(Weights):
         """Nothing is stored."""
 
 
-def _files(path: Path) -> list[Path]:
+def weight_files(path: Path) -> list[Path]:
     index = path / "model.safetensors.index.json"
     if index.exists():
         return [path / name for name in sorted(set(json.loads(index.read_text())["weight_map"].values()))]
@@ -138,7 +138,7 @@ class Checkpoint(Weights):
         super().__init__(device, dtype, stored_as, to_fp8)
         self._path = path
         self._stored: dict[str, tuple[safe_open, str]] = {}
-        for name in _files(path):
+        for name in weight_files(path):
             try:
                 file = safe_open(name, "pt")
             except (OSError, SafetensorError) as error:

@@ -18,8 +18,8 @@ class Packed(NamedTuple):
     """Experts add a leading axis to each tensor."""
 
     words: Tensor  # [output tiles, input tiles, TILE, 64 or 32] int16
-    # [output tiles, groups, TILE] int32; a group is at least one field's block and at most a tile. An entry is a float32
-    # scale whose last 4 bits hold the zero point: an int4 weight is (field - zero) * scale.
+    # [output tiles, groups, TILE] int32; a group is at least one field's block and at most a tile. An entry is a
+    # float32 scale whose last 4 bits hold the zero point: an int4 weight is (field - zero) * scale.
     scales: Tensor
     outputs: int
 
@@ -56,8 +56,5 @@ def unpack(packed: Packed, inputs: int) -> Tensor:
     bits, words, entries = packed.bits, packed.words, packed.scales.mT[..., None]
     codes = torch.cat([words >> shift & 2**bits - 1 for shift in range(0, 16, bits)], dim=3).transpose(1, 2).flatten(2)
     codes = codes.unflatten(2, (packed.scales.shape[1], -1))
-    if bits == 8:
-        values = codes.to(torch.uint8).view(torch.float8_e4m3fn).float()
-    else:
-        values = codes - (entries & 15)
+    values = codes.to(torch.uint8).view(torch.float8_e4m3fn).float() if bits == 8 else codes - (entries & 15)
     return (values * (entries & -16).view(torch.float32)).flatten(2).flatten(0, 1)[: packed.outputs, :inputs]

@@ -1,0 +1,158 @@
+"""Measuring a drafter against its target: a check of its taps, or a whole config for bare weights."""
+
+import json
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..errors import ConfigError
+from ..models.dflash import DFlash
+from ..models.drafter_spec import DrafterSpec, parse_drafter
+from ..pair import Pair
+from ..text import Tokenizer, has_tokenizer
+from ..weights.config_file import ConfigFile
+from ..weights.hub import HEAD_FILE, SMALL_FILES, WEIGHT_FILES, fetch
+from ..weights.sources import Checkpoint, weight_files
+from .findings import Finding
+from .guesses import Guess, config_values, first_guess, read_sizes
+from .probe import Probe
+from .race import Lead, Race
+from .search import Search, Taps, near_taps
+
+USELESS = 1.15  # tokens a round
+_META = torch.device("meta")
+_NAMES = {"taps": "target_layer_ids", "rotation": "rope_theta", "sliding": "layer_types", "window": "sliding_window"}
+
+
+def bare_weights(drafter: str) -> Path | None:
+    """The file or folder, if it has no config."""
+    if (path := Path(drafter).expanduser()).is_file():
+        return path
+    return (
+        None
+        if (fetch("drafter", drafter, SMALL_FILES) / "config.json").exists()
+        else fetch("drafter", drafter, WEIGHT_FILES)
+    )
+
+
+def check_output(output: Path, weights: Path) -> None:
+    """Before any slow work. Weights may stay where they are, and gain a config."""
+    own = {file.resolve() for file in weight_files(weights)}
+    for file in (output / "config.json", *output.glob("*.safetensors")):
+        if file.exists() and file.resolve() not in own:
+            raise ConfigError(f"--write {output} already holds {file.name}; choose another folder")
+    try:
+        output.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ConfigError(f"--write {output} cannot be made: {error}") from None
+
+
+def _write(output: Path, weights: Path, values: dict[str, Any]) -> Finding:
+    """The config is written last, so that a folder with one is whole."""
+    files = weight_files(weights)
+    copies = {file: output / (file.name if files[1:] else "model.safetensors") for file in files}
+    if values.get("coppice_head"):
+        copies[weights / HEAD_FILE] = output / HEAD_FILE
+    try:
+        for source, copy in copies.items():
+            if not copy.exists():
+                copy.parent.mkdir(exist_ok=True)
+                shutil.copyfile(source, copy.with_suffix(".partial")).replace(copy)
+        (output / "config.json").write_text(json.dumps(values, indent=2) + "\n")
+    except OSError as error:
+        raise ConfigError(f"--write {output} cannot be written: {error}") from None
+    return Finding("ok", "drafter", f"wrote {output}; serve with --drafter {output}")
+
+
+def _acceptance(tokens: float) -> Finding:
+    text = f"a chain gets {tokens:.2f} tokens a round on the target's own answers"
+    if tokens < USELESS:
+        return Finding("problem", "acceptance", f"{text}; the weights may be for another target or release")
+    return Finding("ok", "acceptance", text)
+
+
+def _behind(lead: Lead) -> str:
+    return f"{lead.loss:+.3f} loss, {abs(lead.errors):.1f} standard errors"
+
+
+def check_taps(pair: Pair, prompts: Sequence[list[int]], output: Path | None) -> Iterator[Finding]:
+    spec = pair.drafter
+    assert spec
+    if output:
+        check_output(output, pair.folder("drafter"))
+    probe = Probe(pair, prompts)
+    probe.load(Checkpoint(pair.folder("drafter"), probe.device, probe.dtype, spec.quantisation), spec)
+    race = Race[Taps](lambda taps, sample: probe.losses(replace(spec, taps=taps), sample), probe.samples)
+    taps = spec.taps
+    while (better := race.best(taps, near_taps(taps, probe.layers))) != taps:
+        taps = better
+    values = ConfigFile(pair.folder("drafter") / "config.json").values
+    section, name, shift = values, "target_layer_ids", 0
+    if values.get("speculators_model_type"):
+        name, shift = "aux_hidden_state_layer_ids", 1
+    elif name in (values.get("dflash_config") or {}):
+        section = values["dflash_config"]
+    stated, section[name], tokens = section[name], [tap + shift for tap in taps], probe.tokens_per_round(spec)
+    if taps == spec.taps:
+        yield Finding("ok", name, f"{stated} is as good as any that are one layer off")
+    else:
+        before, tokens = tokens, probe.tokens_per_round(replace(spec, taps=taps))
+        fix = "the new folder has them" if output else "correct config.json, or add --write DIR"
+        text = f"{stated} gets {before:.2f} tokens a round and {section[name]} gets {tokens:.2f}; {fix}"
+        yield Finding("warning" if output else "problem", name, text)
+    yield _acceptance(tokens)
+    if output:
+        yield _write(output, pair.folder("drafter"), values)
+
+
+def _shown(guess: Guess, field: str) -> str:
+    if field == "sliding":
+        return ", ".join("sliding" if slides else "full" for slides in guess.sliding)
+    return str(list(guess.taps) if field == "taps" else getattr(guess, field))
+
+
+def _evidence(search: Search, guess: Guess) -> Iterator[Finding]:
+    for field, found in search.evidence(guess):
+        name, value = _NAMES.get(field, field), _shown(guess, field)
+        if found and found[1].clear:
+            yield Finding("ok", name, f"{value}; the next best is {_shown(found[0], field)} ({_behind(found[1])})")
+        elif found:
+            rival = f"{_shown(found[0], field)} does about as well ({_behind(found[1])})"
+            yield Finding("warning", name, f"{value}, but not determined: {rival}")
+        else:
+            yield Finding("warning", name, "not determined: no layer is causal, so none is assumed to have a window")
+    yield Finding("warning", "rms_norm_eps", "not determined: 1e-06 is assumed, as in every release")
+
+
+def repair(pair: Pair, weights: Path, prompts: Sequence[list[int]], output: Path) -> Iterator[Finding]:
+    """`pair` has only the target."""
+    check_output(output, weights)
+    sizes, model = (
+        read_sizes(weights, Checkpoint(weights, _META, torch.float32).shapes(), pair.target),
+        pair.config.model,
+    )
+    specials = Tokenizer(model).special_ids if has_tokenizer(model) else []
+
+    def spec(guess: Guess) -> DrafterSpec:
+        return parse_drafter(ConfigFile(weights, config_values(sizes, guess)))
+
+    guess = first_guess(sizes, pair.target, specials)
+    DFlash(Checkpoint(weights, _META, torch.float32), spec(guess))  # an unknown tensor fails before the target loads
+    names = ("num_hidden_layers", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim")
+    yield Finding("ok", "sizes", ", ".join([*(f"{name} {sizes.values[name]}" for name in names), f"{sizes.taps} taps"]))
+    probe = Probe(pair, prompts)
+    probe.load(Checkpoint(weights, probe.device, probe.dtype), spec(guess))
+    search = Search(probe, spec, specials)
+    guess = search.run(guess)
+    yield from _evidence(search, guess)
+    values = config_values(sizes, guess)
+    if (weights / HEAD_FILE).is_file():
+        rank = Checkpoint(weights / HEAD_FILE, _META, torch.float32).shapes()["state"][0]
+        values["coppice_head"] = {"rank": rank, "candidates": 32, "copies": True, "noise": True}
+        yield Finding("warning", "coppice_head", "not determined: it is assumed to come from `--head full`")
+    yield _acceptance(probe.tokens_per_round(spec(guess)))
+    yield _write(output, weights, values)

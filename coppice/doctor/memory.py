@@ -1,0 +1,75 @@
+"""What each GPU will hold, from the real workers built on the meta device."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from coppice_kernels.layouts import PAGE_SIZE
+
+from ..errors import ConfigError
+from ..executor import load_drafter, size_cache
+from ..messages import MemoryReport
+from ..models.shards import Ranks
+from ..pair import Pair
+from ..workers.target import TargetWorker
+from .findings import GIB, Finding
+
+_CONTEXT_BYTES = 6 * GIB // 10  # CUDA's own, for each process
+_META = torch.device("meta")
+
+
+class _Process(NamedTuple):
+    gpu: int
+    weights: int
+    reports: list[MemoryReport]
+
+
+def weight_bytes(*modules: torch.nn.Module) -> int:
+    return sum(parameter.nbytes for parameter in torch.nn.ModuleList(modules).parameters())
+
+
+def _processes(pair: Pair, drafter_gpu: int | None) -> Iterator[_Process]:
+    """`drafter_gpu` is that of the drafter's actor, if it has one."""
+    pair, size = replace(pair, config=replace(pair.config, load_format="dummy")), pair.config.tensor_parallel_size
+    target = TargetWorker(pair, _META, Ranks(0, size))
+    yield from (_Process(rank, weight_bytes(target.model), [target.memory()]) for rank in range(size))
+    if pair.drafter:
+        shared = drafter_gpu is None and size == 1
+        drafter = load_drafter(pair, _META, target.model.vocabulary if shared else None)
+        weights = weight_bytes(drafter.model, *[drafter.vocabulary] * (not shared))
+        yield _Process(drafter_gpu or 0, weights - _CONTEXT_BYTES * (drafter_gpu is None), [drafter.memory()])
+
+
+def check_memory(pair: Pair, gpus: Sequence[int], drafter_gpu: int | None) -> Iterator[Finding]:
+    """`gpus` are the cards' bytes, rank 0's first."""
+    config, held, working = pair.config, Counter[int](), Counter[int]()
+    processes = list(_processes(pair, drafter_gpu))
+    for process in processes:
+        held[process.gpu] += process.weights + _CONTEXT_BYTES
+        working[process.gpu] += sum(report.working_bytes for report in process.reports)
+    spare = {gpu: int(gpus[gpu] * config.gpu_memory_utilization) - held[gpu] for gpu in held}
+    for gpu, room in spare.items():
+        text = (
+            f"of {gpus[gpu] / GIB:.1f} GiB, weights and CUDA take {held[gpu] / GIB:.1f}, "
+            f"and states and working memory {working[gpu] / GIB:.1f}"
+        )
+        if room > working[gpu]:
+            yield Finding("ok", f"GPU {gpu}", f"{text}; {(room - working[gpu]) / GIB:.1f} is left for the cache")
+        else:
+            fix = "raise tensor_parallel_size or gpu_memory_utilization, lower max_num_seqs, or set quantization to fp8"
+            yield Finding("problem", f"GPU {gpu}", f"{text}; {fix}")
+    if any(room <= working[gpu] for gpu, room in spare.items()):
+        return
+    reports = [r._replace(device=str(p.gpu), spare_bytes=spare[p.gpu]) for p in processes for r in p.reports]
+    try:
+        size = size_cache(pair, reports)
+    except ConfigError as error:
+        yield Finding("problem", "context", str(error))
+        return
+    tokens, streams = size.pages * PAGE_SIZE, config.max_num_seqs
+    each = min(size.pages // streams * PAGE_SIZE, size.max_model_len)
+    text = f"{tokens} tokens of cache: one stream of {size.max_model_len}, or {streams} streams of {each}"
+    yield Finding("ok", "context", text)
