@@ -4,7 +4,7 @@ from .config import EngineConfig
 from .engine import Engine
 from .errors import ConfigError, RequestError
 from .offline import Completion, generate
-from .request import Delta, Request, SamplingParams
+from .request import Delta, Logprobs, Request, SamplingParams, Tree
 
 __all__ = [
     "Completion",
@@ -12,8 +12,10 @@ __all__ = [
     "Delta",
     "Engine",
     "EngineConfig",
+    "Logprobs",
     "Request",
     "RequestError",
     "SamplingParams",
+    "Tree",
     "generate",
 ]

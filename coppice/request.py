@@ -75,6 +75,7 @@ class Request:
     # and the thinking budget count them as output; `max_tokens` does not.
     resumed_tokens: int = 0
     stable_tokens: int | None = None  # how much of the prompt the next turn will repeat; by default all of it
+    turn_start: int = 0  # a shorter prefix that later turns will repeat, if the template is going to rewrite the rest
     cache_salt: str = ""  # only requests with the same salt share cached prefixes
     trace: bool = False  # report each round's tree
 

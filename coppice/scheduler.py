@@ -161,9 +161,9 @@ class Scheduler:
         seat = _Seat(self._waiting.popleft(), self._free_slots.pop(), length, cached, cached, pages)
         self._seats[request.id] = seat
         if self._pages.recurrent:
-            # Where the next turn will resume, and where this prompt parts from one seen before.
-            stable = min((request.stable_tokens or length) // PAGE_SIZE, len(keys))
-            ends = sorted({len(hit.pages), hit.matched, stable} - {0}, reverse=True)
+            # Where later turns will resume, and where this prompt parts from one seen before.
+            stable = (min(at // PAGE_SIZE, len(keys)) for at in (request.stable_tokens or length, request.turn_start))
+            ends = sorted({len(hit.pages), hit.matched, *stable} - {0}, reverse=True)
             seat.cuts = [
                 end * PAGE_SIZE for end in ends if not self._pages.keep_snapshot(keys[end - 1]) and end > len(hit.pages)
             ]

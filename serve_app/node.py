@@ -9,6 +9,8 @@ from pathlib import Path
 
 import psutil
 
+from coppice.doctor.host import within_limits
+
 from .private_ray import RAY_START, interrupt_on_signals, private_ray
 
 GCS_PORT, DASHBOARD_PORT = 6379, 8265
@@ -25,19 +27,9 @@ PORTS = {
 _MOST_STORE_BYTES, _LEAST_STORE_BYTES = 8 * 2**30, 2**29
 
 
-def _limit(path: Path) -> list[int]:
-    """A cgroup file's numbers; none if it is absent or says `max`."""
-    try:
-        return [int(word) for word in path.read_text().split()]
-    except (OSError, ValueError):
-        return []
-
-
 def resources(cgroup: Path, cpus: int, memory: int, shared_memory: int) -> list[str]:
     """Flags that state the container's limits, since Ray ignores a cpuset and would size itself for the host."""
-    if quota := _limit(cgroup / "cpu.max"):
-        cpus = min(cpus, max(quota[0] // quota[1], 1))
-    memory = min([memory, *_limit(cgroup / "memory.max")])
+    cpus, memory = within_limits(cgroup, cpus, memory)
     store = min(memory // 4, shared_memory // 2, _MOST_STORE_BYTES)  # NCCL needs /dev/shm too
     if store < _LEAST_STORE_BYTES:
         raise SystemExit(

@@ -60,3 +60,23 @@ def test_a_turn_reuses_the_last_up_to_its_question_though_the_reasoning_is_strip
             ]
             messages.append(message | {"content": "Because."})
             ask([{"role": "user", "content": f"A title for chat {turn}, please. " * 4}])
+
+
+def test_a_long_tool_loop_does_not_evict_the_start_of_its_turn(hybrid, tmp_path):
+    spelling_tokenizer(model := shutil.copytree(hybrid.folder, tmp_path / "model"))
+    config = ServerConfig(model=str(model), chat_template=str(TEMPLATES["xml"]))
+    with TestClient(create_app(config, InProcess(hybrid.engine(prefix_snapshots=3)))) as client:
+        messages = [{"role": "user", "content": "Please fix it. " * 14}]
+
+        def cached():
+            reply = client.post(CHAT, json={"messages": messages, "max_tokens": 1}).json()
+            return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+        assert cached() == 0
+        for step in range(4):
+            call = {"id": f"c{step}", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+            messages.append({"role": "assistant", "reasoning": "Hm.", "tool_calls": [call]})
+            messages.append({"role": "tool", "tool_call_id": f"c{step}", "content": "done"})
+            latest = cached()
+        messages.append({"role": "user", "content": "Thanks."})
+        assert cached() == 192 < latest

@@ -40,7 +40,7 @@ _QUESTIONS = (
 )
 _ANSWER_TOKENS, _MOST_PROMPTS = 64, 16
 _LONG_ON_GPU, _LONG_ON_CPU = 5120, 1024
-_BLOCKS = 12  # in one sample
+_BLOCKS = 8  # in one sample
 _SCORED_DEPTHS = 4  # later ones are mostly noise
 
 
@@ -88,6 +88,7 @@ class Probe:
 
     def load(self, weights: Weights, spec: DrafterSpec) -> None:
         self.drafter, self._long_states = DFlash(weights, spec), dict[tuple[int, ...], Tensor]()
+        self._head = (self.drafter.output or self._target.vocabulary.head).matrix().to(self.dtype)
 
     def hidden(self, spec: DrafterSpec, sample: int, long: bool, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The states that predict each depth, and the labels. `mask` stands in for the mask token's embedding."""
@@ -112,8 +113,7 @@ class Probe:
 
     def _logits(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """With the token of each column."""
-        head, ids = self.drafter.output or self._target.vocabulary.head, self.drafter.token_ids
-        logits = head(BlockBatch.ops, hidden.flatten(0, 1)).float().unflatten(0, hidden.shape[:2])
+        logits, ids = F.linear(hidden, self._head).float(), self.drafter.token_ids
         return logits, torch.arange(logits.shape[2], device=self.device) if ids is None else ids
 
     def losses(self, spec: DrafterSpec, sample: int, long: bool = False, mask: Tensor | None = None) -> Tensor:

@@ -23,6 +23,12 @@ class Lead(NamedTuple):
     def clear(self) -> bool:
         return self.errors > _CLEAR and self.share > _WORTH_MOVING
 
+    @property
+    def settled(self) -> bool:
+        """More samples would not change whether it is clear, in either direction."""
+        error = abs(self.share / self.errors) if self.errors else 0
+        return abs(self.errors) > 1.5 * _CLEAR or abs(self.share) + 2 * error < _WORTH_MOVING
+
 
 class Race(Generic[G]):
     def __init__(self, losses: Callable[[G, int], Tensor], samples: int) -> None:
@@ -47,7 +53,7 @@ class Race(Generic[G]):
         while alive:
             alive.sort(key=lambda guess: self.loss(guess, samples))
             lead = self.lead(holder, alive[0], samples)
-            if samples == self._samples or (samples > 1 and abs(lead.errors) > 1.5 * _CLEAR and not alive[1:]):
+            if samples == self._samples or (samples > 1 and lead.settled and not alive[1:]):
                 return alive[0], lead
             alive = [
                 alive[0],

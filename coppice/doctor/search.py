@@ -17,7 +17,7 @@ _THETAS = (10**4, 10**5, 5 * 10**5, 10**6, 10**7)
 _WINDOWS = (128, 256, 512, 1024, 2048, 4096)
 _BLOCK_SIZES = (8, 16, 32)
 _MOST_PASSES, _LONG_SAMPLES = 4, 4
-_DESCENT_STEPS, _NEAREST_TOKENS = 24, 24
+_DESCENT_STEPS, _NEAREST_TOKENS = 24, 12
 log = logging.getLogger(__name__)
 
 
@@ -97,9 +97,10 @@ class Search:
 
     def run(self, guess: Guess) -> Guess:
         guess = self._race.best(guess, [guess._replace(taps=self._taps_by_size())])
-        for _ in range(_MOST_PASSES):
+        for number in range(_MOST_PASSES):
             before, guess = guess, self._sweep_taps(self._improve(guess, "taps"))
-            self._masks += self._masks_by_descent(guess)
+            if not number or guess != before:
+                self._masks += self._masks_by_descent(guess)
             for field in Guess._fields[1:]:
                 guess = self._improve(guess, field)
             if guess == before:

@@ -3,7 +3,7 @@
 import itertools
 from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -22,6 +22,7 @@ EFFORT_BUDGETS = {"minimal": 256, "low": 2048}  # for templates that do not read
 class Prompt:
     token_ids: list[int]
     stable_tokens: int | None = None
+    turn_start: int = 0
     grammar: str | None = None
     grammar_field: str = "response_format"  # the one to blame for the grammar
     reasoning_end: str | None = None
@@ -83,6 +84,14 @@ class Template:
         shared = bisect_left(range(len(history)), True, key=lambda last: not text.startswith(history[: last + 1]))
         return text[:shared], text[shared:]
 
+    def _turn(self, chat: Conversation, text: str) -> str:
+        """Within a tool loop, the text since the user last spoke. Their next message strips the reasoning from it."""
+        roles = [message["role"] for message in chat.messages]
+        if THINK_END not in self._source or "user" not in roles or roles[-1] != "tool":
+            return text
+        asked = chat.messages[: len(roles) - roles[::-1].index("user")]
+        return text.removeprefix(self._render(replace(chat, messages=asked, ending="header"))[0])
+
     def _start(self, chat: Conversation, header: str) -> Start:
         if chat.ending == "continue":
             header = chat.messages[-1]["content"]
@@ -115,11 +124,12 @@ class Template:
             start == "reasoning",
             partial(self.tokenizer.encode, add_special_tokens=False, field="messages"),
         )
-        token_ids = encode(history + header)
+        token_ids, turn = encode(text := history + header), self._turn(chat, history + header)
         parser = partial(Parser, start, self._form or "json", tools, not several)
         return Prompt(
             token_ids,
             stable_tokens=max(len(token_ids) - len(encode(header)), 0),
+            turn_start=max(len(token_ids) - len(encode(turn)), 0) if turn != text else 0,
             grammar=grammar.text(alternatives, thinks) if alternatives else None,
             grammar_field="tools" if chat.schema is None or chat.tool_choice == "required" else "response_format",
             reasoning_end=THINK_END if thinks else None,

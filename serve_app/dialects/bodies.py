@@ -176,6 +176,7 @@ class Generation(Body):
                 prompt.token_ids,
                 sampling,
                 stable_tokens=prompt.stable_tokens,
+                turn_start=prompt.turn_start,
                 cache_salt=self.cache_salt or "",
                 trace=self._traced(),
             )

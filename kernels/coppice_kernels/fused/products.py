@@ -29,20 +29,16 @@ class _Tiling(NamedTuple):
     resident: int  # programs for each multiprocessor
 
 
-def _tiling(x: Tensor, rows: int, bits: int) -> _Tiling:
+def _tiling(x: Tensor, rows: int, outputs: int, bits: int) -> _Tiling:
     if x.dtype == torch.float32:
         return _Tiling(16, 64, 4, 1, 2)
     if not hardware(x.device).roomy:
         return _Tiling(tile(rows, 64), 64 if bits == 16 else 128, 4, 3 if rows <= 32 else 2, 2)
     if bits == 16:
         return _Tiling(tile(rows, 128), 64 if rows <= 32 else 128, 4, 3, 0)
-    return _Tiling(
-        tile(rows, 128),
-        128,
-        4 if rows <= 32 and bits == 4 else 8,
-        3,
-        3 if rows <= 32 and bits == 4 else 2 if rows <= 64 else 1,
-    )
+    if rows <= 32:
+        return _Tiling(tile(rows, 32), 128, 4, 3, 3 if bits == 4 and outputs > 2**15 else 2)
+    return _Tiling(tile(rows, 128), 128, 8, 3, 2 if rows <= 64 else 1)
 
 
 @triton.constexpr_function
@@ -175,7 +171,7 @@ def _packed_product(
             ((start + 1) * programs - 1) // (STRIPS * TILES),
             ((start + TILES) * programs - 1) // (STRIPS * TILES),
         )
-        if low == high:
+        if TILES == 1 or low == high:  # Triton 3.6 fails on a branch that it can prove dead
             tl.store(at, acc, inside)
         else:
             place = tl.program_id(0) * (programs + STRIPS) + strip
@@ -221,7 +217,7 @@ def packed_product(x: Tensor, weight: Packed) -> Tensor:
         matrix = x.new_empty(strips * TILE, tiles * TILE)
         _unpack[(tiles, strips)](*weight[:2], matrix, weight.bits, weight.groups, num_warps=8)
         return x @ matrix[: weight.outputs, :inputs].T
-    tiling, out = _tiling(x, rows, weight.bits), x.new_empty(rows, weight.outputs)
+    tiling, out = _tiling(x, rows, weight.outputs, weight.bits), x.new_empty(rows, weight.outputs)
     lanes, strips = triton.cdiv(rows, tiling.rows), triton.cdiv(weight.outputs, tiling.outputs)
     programs = max(min(tiling.resident * hardware(x.device).multiprocessors // lanes, strips * tiles // 4), 1)
     if programs // strips * strips > 0.9 * programs:  # nearly as even, and no program has two strips
@@ -280,7 +276,7 @@ def expert_product(x: Tensor, weights: Tensor | Packed, routes: Routes) -> Tenso
         tensors, outputs, bits, groups = (weights, None), weights.shape[1], 16, 1
     # Only the longest and the shortest prefill run at start-up, so there are two tilings.
     busy = 2 * triton.cdiv(choices, experts)
-    tiling, out = _tiling(x, 16 if busy <= 32 else 64, bits), x.new_empty(choices, outputs)
+    tiling, out = _tiling(x, 16 if busy <= 32 else 64, outputs, bits), x.new_empty(choices, outputs)
     _expert_product[(triton.cdiv(busy, tiling.rows), triton.cdiv(outputs, tiling.outputs), experts)](
         *(x, *tensors, routes.order, routes.bounds, out, choices // len(x), outputs, x.shape[1]),
         *(bits, groups, tiling.rows, tiling.outputs, tiling.stages, precision(x.dtype)),
