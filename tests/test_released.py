@@ -58,10 +58,12 @@ def saved(folder, values):
     return folder
 
 
-def experts_apart(shapes):
+def experts_apart(shapes, copies=1):
     """transformers stacks experts as it loads them, so only their total size can be compared."""
     experts = {name for name in shapes if ".experts." in name}
-    return {name: tuple(shapes[name]) for name in shapes.keys() - experts}, sum(math.prod(shapes[n]) for n in experts)
+    return {name: tuple(shapes[name]) for name in shapes.keys() - experts}, copies * sum(
+        math.prod(shapes[name]) for name in experts
+    )
 
 
 @pytest.mark.parametrize("name", TARGETS)
@@ -79,7 +81,8 @@ def test_a_target_asks_for_transformers_tensors(name, tmp_path):
     own = {key: value for key, value in text.items() if key not in ("auto_map", "quantization_config")}
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **own))
-    assert experts_apart(weights.asked) == experts_apart({n: t.shape for n, t in model.state_dict().items()})
+    copies = spec.stack.experts.count if spec.stack.experts else 1  # on the meta device one stands for all
+    assert experts_apart(weights.asked, copies) == experts_apart({n: t.shape for n, t in model.state_dict().items()})
 
 
 @pytest.mark.parametrize(("name", "target"), DRAFTERS.items())
