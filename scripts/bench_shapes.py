@@ -8,6 +8,7 @@
     shard      one of two ranks with the drafter, and a projection from it for two RTX A6000s
     turns      the next turn of a 32k conversation, against the first
     capped     the int4 27B with 64k of context, under a cap of 46 GiB
+    training   steps on the int4 27B with 3,072 tokens and 512 anchors, under 76 GiB, or 45 for a head alone
 
 Most lines printed are one run of what `coppice bench rounds` measures.
 """
@@ -18,16 +19,25 @@ import json
 import random
 import shutil
 import tempfile
+import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from give_tokenizer import give_tokenizer
 
 from coppice import Engine, EngineConfig, SamplingParams, generate
 from coppice.bench.probes import read_bandwidth
 from coppice.bench.rounds import RoundsConfig, measure
+from coppice.models.drafter_spec import read_drafter
+from coppice.models.shards import Ranks
+from coppice.pair import resolve
+from coppice.train.answers import Answer
+from coppice.train.config import TrainConfig
+from coppice.train.student import Student
+from coppice.train.trainer import Trainer
 
 SHAPES = Path(__file__).parent / "shapes"
 ITEM = {
@@ -117,8 +127,31 @@ def capped() -> dict[str, Any]:
     return {"tokens": 65_500 + len(done.token_ids), "driver_gib": round((total - free) / 2**30, 1), **engine.counts()}
 
 
+def _train(cap_gib: int, frozen: bool) -> dict[str, Any]:
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    torch.cuda.set_per_process_memory_fraction(cap_gib * 2**30 / torch.cuda.mem_get_info()[1])
+    engine, answers = shapes("qwen3.6-27b-int4"), [Answer(np.random.default_rng(0).integers(200_000, size=3072), 512)]
+    config = TrainConfig(drafter=engine.drafter, freeze_drafter=frozen, batch_size=1, anchors=512)
+    student = Student(
+        config, resolve(engine), read_drafter(Path(f"{engine.drafter}-head")), torch.device("cuda"), answers
+    )
+    for steps in (1, 4):  # the first compiles
+        began = time.perf_counter()
+        Trainer(replace(config, steps=steps), student, SHAPES / "no-checkpoint", Ranks()).run(answers, [])
+        torch.cuda.synchronize()
+    speed, peak = steps * 3072 / (time.perf_counter() - began), torch.cuda.max_memory_reserved() / 2**30
+    torch.cuda.set_per_process_memory_fraction(1.0)
+    return {"tokens_per_second": round(speed), "peak_reserved_gib": round(peak, 1)}
+
+
+def training() -> dict[str, Any]:
+    return {"drafter and head": _train(76, frozen=False), "head alone": _train(45, frozen=True)}
+
+
 def main() -> None:
-    others = {"turns": turns, "capped": capped}
+    others = {"turns": turns, "capped": capped, "training": training}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument(
         "benchmarks", choices=("table", "sizes", "auto", "controls", "formats", "shard", *others), nargs="+"
@@ -128,6 +161,7 @@ def main() -> None:
     for benchmark in benchmarks:
         if benchmark in others:
             gc.collect()  # an earlier engine
+            torch.cuda.empty_cache()
             print(json.dumps({"run": benchmark, **others[benchmark]()}), flush=True)
             continue
         with tempfile.TemporaryDirectory() as scratch:

@@ -9,6 +9,7 @@ waits for the GPU. Prompts of other lengths then run, and must need no kernel th
 import argparse
 import sys
 from dataclasses import replace
+from itertools import product
 from types import SimpleNamespace
 from typing import Any
 
@@ -24,6 +25,7 @@ from coppice.pair import resolve
 from coppice.warm_up import prefill_plans
 from coppice_kernels import fused
 from coppice_kernels.fused import hardware
+from coppice_kernels.packing import Packed
 
 CARDS = {
     "sm_86": hardware.Hardware(multiprocessors=84, shared_bytes=101_376),  # RTX A6000
@@ -47,6 +49,30 @@ def compile_instead_of_launching(card: str) -> dict[str, Any]:
     )
     hardware.assumed = CARDS[card]
     return compiled
+
+
+def launch_other_models_kernels() -> None:
+    """Those of quantised, mixture-of-experts and latent-attention targets and of training, in each tiling."""
+
+    def empty(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    def packed(bits: int, *experts: int) -> Packed:
+        words, scales = empty(*experts, 40, 48, 128, 8 * bits, dtype=torch.int16), empty(*experts, 40, 48, 128).int()
+        return Packed(words, scales, 5120)
+
+    for bits, rows in product((4, 8), (16, 32, 64, 256, 2048)):
+        fused.packed_product(empty(rows, 6144), packed(bits))
+    for rows in (16, 2048):
+        routes = fused.route(empty(rows, 256).float(), None, 8, True, 1.0)
+        for weights in (empty(256, 5120, 6144), packed(4, 256), packed(8, 256)):
+            outputs = fused.expert_product(empty(rows, 6144), weights, routes)
+    fused.combine(outputs, routes.weights, None, None)
+    kv, integers = empty(1, 9, 4096, 64), empty(16, 64).int()
+    for mask in (None, empty(16, 16, dtype=torch.int8)):
+        fused.latent_attention(empty(16, 64, 576), kv, kv, integers, integers[0], integers[0], mask, 1.0)
+    fused.thin_product(empty(32, 5120), empty(96, 5120))
+    fused.cross_entropy(empty(16, 248320), empty(16).int(), empty(16).float())
 
 
 def main() -> int:
@@ -76,6 +102,7 @@ def main() -> int:
             workers.submit(StepPlan(slots=(0,) * batch, nodes=nodes))
     for rows in workers.target.shapes.prefills:
         prefill(rows)
+    launch_other_models_kernels()
     at_start = set(compiled)
     for lengths in ([2], [16], [17, 1], [1, 1, 1], [64, 3, 130, 7, 1], [401], [300, 300]):
         prefill(*lengths)

@@ -1,7 +1,7 @@
 """Two real NCCL ranks and a drafter actor, with CUDA graphs, on one GPU. It says nothing about speed.
 
 python scripts/trial_ranks.py agree     they give one rank's tokens and rounds, on the tests' tiny hybrid
-python scripts/trial_ranks.py memory    what rank 0 and the drafter hold for the 27B; it needs an idle 96 GB GPU
+python scripts/trial_ranks.py memory    what rank 0 and the drafter hold for the 27B; it needs a 96 GB GPU
 """
 
 import argparse
@@ -69,18 +69,20 @@ def used_gib() -> float:
 
 def memory() -> None:
     """The cache is allocated whole at the start, so full prefill chunks and the widest rounds reach the peak."""
-    shapes, before = ROOT / "scripts/shapes/qwen3.6-27b", used_gib()
+    shapes = ROOT / "scripts/shapes/qwen3.6-27b"
     config = EngineConfig(model=str(shapes), drafter=f"{shapes}-dflash", load_format="dummy", transport="refs")
     engine, actors = on_two_ranks(
         replace(config, tree_nodes=64, max_num_seqs=4, max_model_len=131072, num_gpu_blocks_override=2048)
     )
     prompts = [[stream] * length for stream, length in enumerate((2100, 60, 60, 60))]
     done = list(generate(engine, prompts, SamplingParams(max_tokens=5, ignore_eos=True), 4))
-    every = used_gib()
-    psutil.Process(actors.whereabouts()["target rank 1"]["pid"]).kill()
-    time.sleep(4)  # the driver frees its memory
-    figures = {"before_gib": before, "all_gib": every, "rank_0_and_drafter_gib": used_gib()}
-    print(json.dumps({"tokens": [len(d.token_ids) for d in done], **figures}), flush=True)
+    held = {}
+    for name, where in actors.whereabouts().items():  # what the driver gets back as each process ends
+        before = used_gib()
+        psutil.Process(where["pid"]).kill()
+        time.sleep(3)
+        held[name] = round(before - used_gib(), 2)
+    print(json.dumps({"tokens": [len(d.token_ids) for d in done], "held_gib": held}), flush=True)
 
 
 def main() -> None:

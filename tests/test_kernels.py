@@ -393,6 +393,13 @@ def test_packed_product(dtype, form, rows):
 
 
 @each_dtype
+@pytest.mark.parametrize(("rows", "outputs"), [(1, 6), (33, 96) if GPU else (5, 8)])
+def test_thin_product(dtype, rows, outputs):
+    inputs = 5120 if GPU and rows > 1 else 1184
+    check("thin_product", randn(rows, inputs + 16, dtype=dtype)[:, 16:], randn(outputs, inputs, dtype=dtype) / 32)
+
+
+@each_dtype
 @pytest.mark.parametrize("form", [None, FORMS[0], FORMS[3]], ids=str)
 @pytest.mark.parametrize("rows", [3, 700 if GPU else 25])
 def test_expert_product(dtype, form, rows):

@@ -56,7 +56,7 @@ def test_float32_gives_transformers_tokens_and_the_drafter_earns_its_place():
         means.append(run(engine, 1))
         run(engine, 4)
     off, chain, tree = means
-    assert off == 1 and chain > 1.8 and tree > 1.2 * chain
+    assert off == 1 and chain > 2.5 and tree > 1.2 * chain
 
 
 def test_an_always_right_drafter_runs_past_the_end_token_in_vain():
@@ -67,7 +67,7 @@ def test_an_always_right_drafter_runs_past_the_end_token_in_vain():
 
 
 def test_the_bundled_drafter_is_small_and_has_its_card():
-    assert sum(file.stat().st_size for file in BUNDLED_DRAFTER.iterdir()) <= 20_000_000
+    assert sum(file.stat().st_size for file in BUNDLED_DRAFTER.rglob("*")) <= 20_000_000
     assert "CC BY-SA 3.0" in (BUNDLED_DRAFTER / "README.md").read_text()
 
 

@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 import subprocess
 import sys
 
@@ -46,7 +47,7 @@ def test_kernels_compile_and_fit_at_the_27b_sizes_and_none_is_left_for_a_request
         "--model",
         PRESETS / "qwen3.6-27b",
         "--drafter",
-        PRESETS / "qwen3.6-27b-dflash",
+        PRESETS / "qwen3.6-27b-dflash-head",
         f"--tensor-parallel-size={ranks}",
     ]
     done = subprocess.run(
@@ -56,4 +57,7 @@ def test_kernels_compile_and_fit_at_the_27b_sizes_and_none_is_left_for_a_request
         text=True,
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "_tree_delta" in done.stdout
+    launches = "".join(path.read_text() for path in (ROOT / "kernels/coppice_kernels/fused").glob("*.py"))
+    missing = set(re.findall(r"^ +(_\w+)\[.*\]\($", launches.replace("](", "](\n"), re.MULTILINE))
+    missing -= {line.split()[0] for line in done.stdout.splitlines()}
+    assert "_tree_delta" in done.stdout and not missing

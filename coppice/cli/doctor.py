@@ -35,13 +35,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _planned(host: Host, gpus: str | None) -> Host:
+    if gpus is None:
+        return host
     try:
-        sizes = tuple(int(float(size) * GIB) for size in gpus.split(",")) if gpus else host.gpus
+        sizes = tuple(int(float(size) * GIB) for size in gpus.split(","))
     except (ValueError, OverflowError):
         sizes = (0,)
-    if min(sizes, default=1) <= 0:
+    if min(sizes) <= 0:
         raise ConfigError(f"--gpus is {gpus!r}; give each card's GiB, as in 47.4,47.4")
-    return host._replace(gpus=sizes)
+    return host._replace(gpus=sizes, unlinked=None)
 
 
 def _check_set_up(pair: Pair, host: Host) -> Iterator[Finding]:

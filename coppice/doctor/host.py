@@ -22,7 +22,7 @@ class Host(NamedTuple):
     memory: int
     shared_memory: int  # free in /dev/shm
     gpus: tuple[int, ...] = ()  # the bytes of each
-    unlinked: tuple[tuple[int, int], ...] = ()  # pairs of GPUs with no peer-to-peer access
+    unlinked: tuple[tuple[int, int], ...] | None = ()  # pairs of GPUs with no peer-to-peer access, if known
 
 
 def _limit(path: Path) -> list[int]:
@@ -72,5 +72,5 @@ def check_host(host: Host, config: EngineConfig) -> Iterator[Finding]:
         pairs = ", ".join(f"{first} and {second}" for first, second in host.unlinked)
         text = f"none between GPUs {pairs}, so collectives go through host memory; an NVLink bridge makes them faster"
         yield Finding("warning", "peer-to-peer", text)
-    elif 1 < ranks <= len(host.gpus):
+    elif 1 < ranks <= len(host.gpus) and host.unlinked is not None:
         yield Finding("ok", "peer-to-peer", "the driver offers it; if collectives hang, set NCCL_P2P_DISABLE=1")

@@ -23,11 +23,12 @@ class Dense(nn.Module):
         super().__init__()
         self.weight, self.outputs = frozen(weight), weight.shape[-2]
         self._plain: Tensor | None = None
+        self.thin = False
 
     def settle(self, keep: bool) -> None:
         """Store the weight in the order that products of a few rows read fastest. With `keep`, `matrix` still works."""
         weight = self.weight
-        if weight.is_cuda and not keep:
+        if weight.is_cuda and not (keep or self.thin):
             weight.data = weight.T.contiguous().T  # by input: all thread blocks then stream the same rows together
         elif weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available():
             self._plain = weight.data if keep else None
@@ -39,6 +40,8 @@ class Dense(nn.Module):
     def forward(self, ops: Ops, x: Tensor, first: int = 0) -> Tensor:
         if self.weight.is_mkldnn:
             return torch.ops.mkldnn._linear_pointwise(x, self.weight, None, "none", [], "")[:, first:]
+        if self.thin:
+            return ops.thin_product(x, self.weight)[:, first:]
         return F.linear(x, self.weight[first:] if first else self.weight)
 
 
@@ -93,6 +96,9 @@ class Linear(nn.Module):
         super().__init__()
         self.blocks, self._parts = list(blocks), parts
         self._registered = nn.ModuleList(blocks)
+        for block in blocks[1:]:  # Gated DeltaNet's gates stay unquantised beside a quantised matrix
+            if isinstance(block, Dense):
+                block.thin = block.outputs <= TILE
 
     @classmethod
     def read(cls, weights: Weights, *parts: Part) -> "Linear":

@@ -12,12 +12,13 @@ from .pointwise import add_norm, gated_norm, silu_mul
 from .products import expert_product, packed_product
 from .routing import combine, route
 from .sampling import clues, sample
+from .thin import thin_product
 from .top_k import top_k
 from .tree import accept, build_tree, lay_out_tree
 
 __all__ = [
     "accept", "add_norm", "adjust", "build_tree", "clues", "combine", "commit_conv", "commit_delta", "commit_kv",
     "copy_runs", "cross_entropy", "expert_product", "gated_norm", "graft", "latent_attention", "lay_out_tree",
-    "packed_product", "prefill_attention", "prefill_delta", "rotate_store", "route", "sample", "silu_mul", "top_k",
-    "tree_attention", "tree_conv", "tree_delta",
+    "packed_product", "prefill_attention", "prefill_delta", "rotate_store", "route", "sample", "silu_mul",
+    "thin_product", "top_k", "tree_attention", "tree_conv", "tree_delta",
 ]  # fmt: skip
