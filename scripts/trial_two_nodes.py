@@ -1,4 +1,4 @@
-"""Two real Ray nodes, in network namespaces with no outside route: scaling 1 to 2 to 1, then losing a node, under load.
+"""Two real Ray nodes, in network namespaces with no outside route: autoscaling 1 to 2 to 1, then losing a node.
 
 Run it as root, with iproute2: `python scripts/trial_two_nodes.py`. It uses the tests' tiny model on CPU. Each node
 declares one GPU, which is what keeps a replica to a node. Every answer must be the same text.
@@ -23,7 +23,16 @@ import yaml
 
 ROOT = Path(__file__).resolve().parents[1]
 HEAD, WORKER = "192.0.2.1", "192.0.2.2"
-REQUEST = {"prompt": "b j e k l", "max_tokens": 24, "seed": 1, "stream": True}
+REQUEST = {"prompt": "b j e k l", "max_tokens": 64, "seed": 1, "stream": True}
+SLOTS, CLIENTS = 4, 8
+AUTOSCALING = {
+    "min_replicas": 1,
+    "max_replicas": 2,
+    "target_ongoing_requests": 3,
+    "upscale_delay_s": 3,
+    "downscale_delay_s": 10,
+    "look_back_period_s": 15,
+}
 
 
 def ip(command: str) -> None:
@@ -42,17 +51,19 @@ def wait_for(what: str, condition: Callable[[], Any], seconds: float = 240) -> N
 
 
 class Load:
-    """Three clients that stream one request after another."""
+    """Clients that stream one request after another, of which the first `active` are at work."""
 
     def __init__(self) -> None:
         self.answers: list[str] = []
-        self.over = threading.Event()
-        self.threads = [threading.Thread(target=self._ask, daemon=True) for _ in range(3)]
+        self.active, self.over = 1, threading.Event()
+        self.threads = [threading.Thread(target=self._ask, args=[index], daemon=True) for index in range(CLIENTS)]
         for thread in self.threads:
             thread.start()
 
-    def _ask(self) -> None:
-        while not self.over.wait(1):
+    def _ask(self, index: int) -> None:
+        while not self.over.wait(0.05):
+            if index >= self.active:
+                continue
             try:
                 reply = httpx.post("http://127.0.0.1:8000/v1/completions", json=REQUEST, timeout=180).raise_for_status()
                 chunks = [json.loads(line[6:]) for line in reply.text.splitlines() if line.startswith("data: {")]
@@ -61,7 +72,7 @@ class Load:
                 self.answers.append(f"failed: {error!r}")
 
     def go_on(self, what: str) -> None:
-        wanted = len(self.answers) + 6
+        wanted = len(self.answers) + 2 * self.active + 2
         wait_for(what, lambda: len(self.answers) >= wanted)
 
 
@@ -103,15 +114,16 @@ def drive(folder: Path, worker_namespace: str) -> None:
         ]
         return sorted(replica["node_ip"] if replica["state"] == "RUNNING" else "changing" for replica in replicas)
 
-    def deploy(replicas: int) -> None:
+    def deploy() -> None:
         config, pair = yaml.safe_load((ROOT / "cluster.yaml").read_text()), ROOT / "tests/data/parity"
         config["applications"][0]["args"] |= {
             "model": str(pair / "target"),
             "drafter": str(pair / "drafter"),
             "tree_nodes": 8,
             "placement": "fused",
+            "max_num_seqs": SLOTS,
         }
-        config["applications"][0]["deployments"] = [{"name": "Router", "num_replicas": replicas}]
+        config["applications"][0]["deployments"] = [{"name": "Router", "autoscaling_config": AUTOSCALING}]
         (folder / "cluster.yaml").write_text(yaml.safe_dump(config))
         environment = os.environ | {
             "RAY_AUTH_MODE": "token",
@@ -126,29 +138,33 @@ def drive(folder: Path, worker_namespace: str) -> None:
             str(folder / "cluster.yaml"),
         ]
         subprocess.run(command, env=environment, check=True, stdout=subprocess.DEVNULL)
-        wait_for(f"{replicas} running", lambda: "changing" not in routers() and len(routers()) == replicas)
+        wait_for("one replica runs", lambda: routers() == [HEAD])
 
-    def both_answer() -> bool:
-        """/health reaches a replica at random, and each counts its own rounds."""
-        counts = [httpx.get("http://127.0.0.1:8000/health", timeout=30).json()["rounds"] for _ in range(12)]
-        return min(counts) > 0 and counts != sorted(counts)
+    def health() -> dict[str, int]:
+        return httpx.get("http://127.0.0.1:8000/health", timeout=30).json()
+
+    def scale_up() -> None:
+        load.active = CLIENTS
+        wait_for("load has added a replica on the other node", lambda: routers() == [HEAD, WORKER])
+        wait_for("both replicas answer", lambda: health()["running"] > SLOTS)
 
     with ExitStack() as stack:
         node(stack, "head", [], "--ip", HEAD)
-        deploy(1)
+        deploy()
         worker = node(stack, "worker", ["ip", "netns", "exec", worker_namespace], "--ip", WORKER, "--head", HEAD)
         wait_for("it is healthy", lambda: httpx.get("http://127.0.0.1:8000/health", timeout=30).is_success)
         load = Load()
         load.go_on("one replica answers")
-        deploy(2)
-        wait_for("both replicas answer, one on each node", lambda: routers() == [HEAD, WORKER] and both_answer())
-        deploy(1)
+        scale_up()
+        load.active = 1
+        wait_for("with less load, a replica has gone", lambda: routers() in ([HEAD], [WORKER]))
         load.go_on("one replica answers again")
-        deploy(2)
+        scale_up()
         for process in psutil.Process(worker.pid).children(recursive=True):
             with suppress(psutil.NoSuchProcess):
                 process.kill()
         load.go_on("the head's replica goes on without the worker node")
+        wait_for("/health counts one replica", lambda: health()["replicas"] == 1)
         load.over.set()
         for thread in load.threads:
             thread.join()

@@ -15,7 +15,26 @@ import httpx
 import psutil
 import yaml
 
-from .checkpoints import ROOT
+from .checkpoints import ROOT, VOCABULARY, make_tiny
+
+TEMPLATE = "{% for m in messages %}{{ 't2' if m.role == 'assistant' else 't1' }} {{ m.content }} {% endfor %}"
+
+
+def words(tokens):
+    return " ".join(f"t{token}" for token in tokens)
+
+
+def talking_hybrid(folder):
+    """The tiny hybrid, with a word for each token and a chat template."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    tiny = make_tiny("hybrid", folder)
+    tokenizer = Tokenizer(models.WordLevel({words([token]): token for token in range(VOCABULARY)}, "t0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    template = TEMPLATE + "{% if add_generation_prompt %}t2{% endif %}"
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=template).save_pretrained(tiny.folder)
+    return tiny
 
 
 def free_port():
@@ -37,6 +56,16 @@ def is_alive(pid):
     with suppress(psutil.NoSuchProcess):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     return False
+
+
+def titled(processes, word):
+    """Ray puts an actor's class in its process's title."""
+    found = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            if word in "".join(process.cmdline()[:1]):
+                found.append(process)
+    return found
 
 
 @contextmanager
@@ -73,13 +102,23 @@ class Cluster:
     def serve(self, *arguments):
         return self.run("-c", "from ray.serve.scripts import cli; cli()", *arguments)
 
-    def deploy(self, **args):
+    def deploy(self, replicas=None, **args):
         """The shipped cluster.yaml, on a free port and with these args changed."""
         config = yaml.safe_load((ROOT / "cluster.yaml").read_text())
         config["http_options"]["port"] = self.port
         config["applications"][0]["args"] |= args
+        if replicas:
+            config["applications"][0]["deployments"] = [{"name": "Router", "num_replicas": replicas}]
         (self.folder / "cluster.yaml").write_text(yaml.safe_dump(config))
         self.serve("deploy", str(self.folder / "cluster.yaml"))
+
+    def processes(self):
+        found = set()
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if process.environ().get("COPPICE_RAY_FOLDER") == self.environment["RAY_TMPDIR"]:
+                    found |= {process, *process.children(recursive=True)}
+        return found
 
     def health(self):
         reply = httpx.get(f"{self.url}/health", timeout=30)
@@ -105,4 +144,6 @@ def cluster(folder, *flags):
             shlex.split(line)[1].split("=", 1) for line in variables.read_text().splitlines() if " RAY_" in line
         )
         addresses = {"RAY_ADDRESS": f"127.0.0.1:{gcs}", "RAY_DASHBOARD_ADDRESS": f"http://127.0.0.1:{dashboard}"}
-        yield Cluster(folder, os.environ | exported | addresses, http)
+        yield (started := Cluster(folder, os.environ | exported | addresses, http))
+        family = started.processes()
+    assert family and not [process for process in family if is_alive(process.pid)]

@@ -9,12 +9,14 @@ import httpx
 import openai
 import pytest
 import torch
+import yaml
 
 from coppice import Engine, EngineConfig, SamplingParams, generate
+from coppice.cli import main
 from coppice.text import Tokenizer
 
 from .checkpoints import SMOL
-from .servers import cluster, is_alive, wait_for
+from .servers import cluster, free_port, is_alive, wait_for
 from .test_parity import CASES
 
 pytestmark = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="the second logical GPU would not exist")
@@ -129,6 +131,15 @@ def test_a_stream_outlives_a_killed_actor_with_no_token_lost_or_repeated(ray, vi
     assert not any(map(is_alive, pids.values()))
 
 
-def test_a_bad_config_is_named_in_the_status(ray):
-    ray.deploy(tree_node=8)
-    wait_for(lambda: "did you mean tree_nodes" in " ".join(ray.serve("status").split()), "the message", seconds=90)
+def test_a_bad_config_gets_one_message_from_serve_doctor_and_the_status(ray, capsys):
+    ray.deploy(model=SMOL, tensor_parallel_size=2)
+    assert main(["serve", "--model", SMOL, "--tensor-parallel-size", "2", "--port", str(free_port())]) == 2
+    message = capsys.readouterr().err.splitlines()[-1].removeprefix("coppice: ")
+    assert "these do: 1, 3" in message
+    assert main(["doctor", str(ray.folder / "cluster.yaml")]) == 2 and message in capsys.readouterr().err
+
+    def status():
+        return yaml.safe_load(ray.serve("status"))["applications"]["coppice"]["message"]
+
+    wait_for(lambda: message in status(), "the message", seconds=90)
+    assert ray.health()  # the old version goes on

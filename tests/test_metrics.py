@@ -1,12 +1,16 @@
 """The metrics and the request log, fed by hand."""
 
+import json
 import logging
+import re
 
 from prometheus_client.parser import text_string_to_metric_families
 
 from coppice import Delta, Request
 from serve_app import metrics as module
 from serve_app.metrics import Metrics
+
+from .checkpoints import ROOT
 
 STATUS = {"replicas": 2, "running": 3, "waiting": 4, "pages": 80, "free_pages": 20, "preemptions": 5}
 
@@ -65,3 +69,17 @@ def test_with_no_replica_the_gauges_are_absent_rather_than_stale():
     metrics.render(STATUS)
     seen = samples(metrics.render(None)[0].decode())
     assert seen["coppice:replicas"] == 0 and "vllm:num_requests_running" not in seen
+
+
+def test_the_dashboard_and_the_docs_name_the_metrics_that_there_are():
+    def named(text):
+        return set(re.findall(r"(?:vllm|coppice):\w+", text))
+
+    def families(names):
+        return {re.sub(r"_(bucket|sum|count|created|total)$", "", name) for name in names}
+
+    real = named(" ".join(samples(Metrics("m").render(STATUS)[0].decode())))
+    dashboard = json.loads((ROOT / "docs/grafana.json").read_text())
+    queries = [named(target["expr"]) for panel in dashboard["panels"] for target in panel["targets"]]
+    assert queries and all(names and names <= real for names in queries)
+    assert families(named((ROOT / "docs/metrics.md").read_text())) == families(real)

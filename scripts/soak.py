@@ -1,0 +1,170 @@
+"""Many clients against `coppice serve`, with hang-ups, preemption and killed actors: `python -m scripts.soak`.
+
+It uses one of the tests' tiny models on CPU in float32, and needs the `dev` extra. It fails unless every finished
+answer is the one that plain decoding gives alone, every page and slot comes back, and memory is flat.
+"""
+
+import argparse
+import asyncio
+import json
+import random
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import httpx
+import psutil
+
+from coppice import Engine, EngineConfig, SamplingParams, generate
+from coppice.text import Tokenizer
+from tests.checkpoints import PARITY
+from tests.servers import free_port, is_alive, running, talking_hybrid, titled
+
+FLAGS = "--device=cpu --tree-nodes=12 --max-model-len=512 --max-num-seqs=12 --num-gpu-blocks-override=20"
+VICTIMS = {0.1: "DrafterActor", 0.2: "TargetActor", 0.3: "coppice:Router"}  # by the share of requests done
+MEASURED = ("ProxyActor", "coppice:Api", *VICTIMS.values())
+SETTLED, MOST_GROWTH = 0.6, 0.02  # memory is compared from this share on; the last replica has warmed up by then
+
+
+@dataclass
+class Case:
+    prompt: list[int]
+    sampling: dict[str, Any]
+    extras: dict[str, Any]  # fields that do not change the text
+    patience: float | None  # seconds until the client hangs up
+    chunks: int | None  # or how many it reads before it does
+    answer: str | None = None
+
+
+def make_cases(count: int, vocabulary: int, rng: random.Random) -> Iterator[Case]:
+    def tokens(least: int, most: int) -> list[int]:
+        return rng.choices(range(vocabulary), k=rng.randint(least, most))
+
+    openings = [tokens(60, 200) for _ in range(6)]
+    for _ in range(count):
+        sampling: dict[str, Any] = {"max_tokens": rng.randint(1, 64), "temperature": 0}
+        if rng.random() < 0.5:
+            sampling |= {"temperature": 0.8, "seed": rng.randrange(2**31)}
+            sampling |= rng.choice([{}, {"top_k": 8}, {"top_p": 0.9}])
+        if rng.random() < 0.25:
+            sampling |= rng.choice([{"presence_penalty": 1.5}, {"frequency_penalty": 0.5}, {"repetition_penalty": 1.3}])
+        extras: dict[str, Any] = {"stream": rng.random() < 0.6}
+        extras |= rng.choice([{}, {}, {}, {"speculation": "off"}, {"tree_nodes": 4}])
+        patience = rng.uniform(0, 6) if rng.random() < 0.08 else None
+        chunks = rng.randint(1, 8) if extras["stream"] and rng.random() < 0.08 else None
+        yield Case(
+            (rng.choice(openings) if rng.random() < 0.6 else []) + tokens(1, 80), sampling, extras, patience, chunks
+        )
+
+
+async def ask(client: httpx.AsyncClient, case: Case) -> str | None:
+    """The text, or None if the client hung up."""
+    body = {"prompt": case.prompt, **case.sampling, **case.extras}
+    try:
+        async with asyncio.timeout(case.patience), client.stream("POST", "/v1/completions", json=body) as reply:
+            if not (reply.is_success and case.extras["stream"]):
+                whole = json.loads(await reply.aread())
+                return whole["choices"][0]["text"] if reply.is_success else f"failed: {whole}"
+            texts = []
+            async for line in reply.aiter_lines():
+                if line.startswith("data: {"):
+                    chunk = json.loads(line[6:])
+                    texts.append(chunk["choices"][0]["text"] if "choices" in chunk else f" failed: {chunk}")
+                if len(texts) == case.chunks:
+                    return None
+            return "".join(texts)
+    except TimeoutError:
+        return None
+    except httpx.HTTPError as error:
+        return f"failed: {error!r}"
+
+
+async def load(url: str, server: psutil.Process, cases: list[Case], clients: int) -> dict[str, Any]:
+    waiting, done, memory = iter(cases), 0, []
+
+    def process(title: str) -> psutil.Process:
+        (found,) = titled(server.children(recursive=True), title)
+        return found
+
+    async def work() -> None:
+        nonlocal done
+        for case in waiting:
+            case.answer = await ask(client, case)
+            done += 1
+
+    async def health() -> dict[str, int]:
+        while not (reply := await client.get("/health")).is_success:
+            await asyncio.sleep(0.5)
+        return reply.json()
+
+    async def meddle() -> None:
+        for share, victim in {**VICTIMS, SETTLED: "", 1: ""}.items():
+            while done < share * len(cases):
+                await asyncio.sleep(0.2)
+            await health()
+            print(f"{done} requests done" + f"; killing the {victim}" * bool(victim), file=sys.stderr)
+            if victim:
+                process(victim).kill()
+                await asyncio.sleep(1)
+            else:
+                memory.append({title: process(title).memory_full_info().uss for title in MEASURED})
+
+    async with httpx.AsyncClient(base_url=url, timeout=400, limits=httpx.Limits(max_connections=None)) as client:
+        await asyncio.gather(meddle(), *(work() for _ in range(clients)))
+        await asyncio.sleep(3)  # for the last hang-ups to arrive
+        megabytes = {title: [round(sizes[title] / 2**20, 1) for sizes in memory] for title in MEASURED}
+        return {"health": await health(), "memory_mib": megabytes}
+
+
+def soak(flags: argparse.Namespace, folder: Path) -> list[str]:
+    if flags.model == "hybrid":
+        talking_hybrid(folder)
+    target, drafter = (str((folder if flags.model == "hybrid" else PARITY) / name) for name in ("target", "drafter"))
+    engine = Engine(EngineConfig(model=target, speculation="off", device="cpu", enable_prefix_caching=False))
+    cases, port = list(make_cases(flags.requests, engine.limits.vocab_size, random.Random(flags.seed))), free_port()
+    command = [sys.executable, "-m", "coppice", "serve", f"--model={target}", f"--drafter={drafter}", f"--port={port}"]
+    with running([*command, *FLAGS.split()], folder / "log", "is serving") as process:
+        server, began = psutil.Process(process.pid), time.monotonic()
+        report = asyncio.run(load(f"http://127.0.0.1:{port}", server, cases, flags.clients))
+        report["seconds"], family = round(time.monotonic() - began), server.children(recursive=True)
+    lines = [line for line in (folder / "log").read_text().splitlines() if " finish=" in line]
+    finished, decode = [case for case in cases if case.answer is not None], Tokenizer(target).decode
+    solos = generate(engine, [case.prompt for case in finished], [SamplingParams(**case.sampling) for case in finished])
+    wrong = [
+        f"{case} should be {decode(solo.token_ids)!r}"
+        for case, solo in zip(finished, solos, strict=True)
+        if str(case.answer).split() != decode(solo.token_ids).split()
+    ]
+    health, hits = report["health"], sum("cached_tokens=0 " not in line for line in lines)
+    print(
+        json.dumps(report | {"finished": len(finished), "wrong": len(wrong), "logged": len(lines), "prefix_hits": hits})
+    )
+    checks = {
+        "some request was left running": not (health["running"] or health["waiting"]),
+        "pages or slots are missing": (health["free_pages"], health["free_slots"]) == (20, 12),
+        "nothing was preempted, or found in the prefix cache": health["preemptions"] and hits,
+        "memory grew": all(last <= first * (1 + MOST_GROWTH) for first, last in report["memory_mib"].values()),
+        "a process outlived the server": not any(is_alive(member.pid) for member in family),
+    }
+    return wrong + [fault for fault, holds in checks.items() if not holds]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", choices=("hybrid", "parity"), default="hybrid", help="parity accepts long paths")
+    parser.add_argument("--requests", type=int, default=2000)
+    parser.add_argument("--clients", type=int, default=64)
+    parser.add_argument("--seed", type=int, default=0)
+    flags = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        faults = soak(flags, Path(folder))
+    print("\n".join(faults) or "passed")
+    return int(bool(faults))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
