@@ -1,7 +1,11 @@
 """The settings behind the flags, `cluster.yaml`'s `args` and the Python API."""
 
+import os
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any, Self
 
+from .errors import ConfigError
 from .settings import FRACTION, POSITIVE, SWITCH, TEXT, Settings, one_of, setting, whole
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -67,3 +71,13 @@ class ServerConfig(EngineConfig):
         1024, whole(1, 2048), "running and waiting requests, beyond which the reply is 429"
     )
     recovery_timeout: float = setting(300, POSITIVE, "seconds that a request whose replica died waits for another")
+    log_conversations: str | None = setting(
+        None, TEXT, "a file to which prompts and finished answers are appended, for `coppice train --conversations`"
+    )
+
+    @classmethod
+    def from_mapping(cls, values: Mapping[str, Any]) -> Self:
+        config = super().from_mapping(values)
+        if (path := config.log_conversations) and not os.path.isabs(path):  # Ray's home is removed when it stops
+            raise ConfigError(f"log_conversations is {path}; give an absolute path on the head node")
+        return config

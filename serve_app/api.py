@@ -19,6 +19,7 @@ from coppice.config import ServerConfig
 from coppice.pair import default_sampling
 from coppice.request import RequestLimits
 from coppice.text import Tokenizer
+from coppice.train.conversations import ConversationLog
 
 from .chat.template import Template
 from .dialects.bodies import Body, Generation
@@ -70,6 +71,7 @@ class _Routes:
         self._name, self._created = config.served_model_name or config.model, int(time.time())
         self._template = Template(Tokenizer(config.model, config.chat_template))
         self._defaults, self._metrics = default_sampling(config), Metrics(self._name)
+        self._log = ConversationLog(config.log_conversations) if config.log_conversations else None
 
     async def authorise(self, http: HttpRequest) -> None:
         scheme, _, token = http.headers.get("authorization", "").partition(" ")
@@ -165,7 +167,7 @@ class _Routes:
             if self._open and self._open + len(run.choices) > (most := self._config.max_open_requests):
                 message = f"{self._open} requests are open and max_open_requests is {most}; retry soon"
                 raise ApiError(429, message, code="rate_limit_exceeded")
-            reply, steps = body.reply(run), run.steps(self._generate, self._metrics)
+            reply, steps = body.reply(run), run.steps(self._generate, self._metrics, self._log)
             if not body.stream:
                 return _json(await reply.whole(steps))
             return StreamingResponse(reply.events(steps), media_type="text/event-stream", headers=_STREAM_HEADERS)

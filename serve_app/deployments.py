@@ -2,10 +2,10 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing
 from contextvars import Context
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import ray
 from fastapi import FastAPI
@@ -26,6 +26,20 @@ from .loop import EngineLoop
 _MOST_OPEN_REQUESTS = 4096  # the engine queues requests itself
 _STATUS_SECONDS = 8
 _TOTALS = ("rounds", "preemptions")
+T = TypeVar("T")
+
+
+class _SharedCall(Generic[T]):
+    """A blocking call that callers join while it lasts, or a hung actor would leave a thread waiting for each."""
+
+    def __init__(self, function: Callable[[], T]) -> None:
+        self._function = function
+        self._task: asyncio.Task[T] | None = None
+
+    async def __call__(self) -> T:
+        if self._task is None or self._task.done():  # it belongs to no one request, hence the empty context
+            self._task = asyncio.create_task(asyncio.to_thread(self._function), context=Context())
+        return await asyncio.shield(self._task)
 
 
 class Router:
@@ -34,21 +48,21 @@ class Router:
     def __init__(self, config: ServerConfig, placement: Placement) -> None:
         self._executor = RayExecutor(resolve(config), placement, ray.util.get_current_placement_group())
         self._loop = EngineLoop(Engine(config, _executor=self._executor))
-        self._ping: asyncio.Future[dict[str, dict[str, Any]]] | None = None
+        self._ping = _SharedCall(self._executor.whereabouts)
 
     async def limits(self) -> RequestLimits:
         return self._loop.engine.limits
 
     async def whereabouts(self) -> dict[str, dict[str, Any]]:
-        """Callers share a ping, or a hung actor would leave a thread waiting for each."""
-        if self._ping is None or self._ping.done():
-            self._ping = asyncio.ensure_future(asyncio.to_thread(self._executor.whereabouts))
-        return await asyncio.shield(self._ping)
+        return await self._ping()
 
     async def check_health(self) -> None:
-        """Serve replaces the replica at once when an actor's death is raised here."""
-        await self.whereabouts()
-        self._loop.check()
+        """No fault here mends itself. Serve replaces a replica at once for a RayActorError, but else checks thrice."""
+        try:
+            self._loop.check()
+            await self._ping()
+        except Exception as error:
+            raise ray.exceptions.RayActorError(error_msg=str(error)) from error
 
     async def status(self) -> tuple[str, dict[str, int]]:
         await asyncio.wait_for(self.check_health(), _STATUS_SECONDS)
@@ -67,6 +81,7 @@ class Api:
         self._config, self._router, self._streams = config, router, router.options(stream=True)
         self._limits: RequestLimits | None = None
         self._totals: dict[str, dict[str, int]] = {}  # of every replica so far, so that the sums never fall
+        self._statuses = _SharedCall(self._ask_replicas)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return create_app(self._config, self)
@@ -75,13 +90,13 @@ class Api:
         limits = self._limits = self._limits or await self._router.limits.remote()
         return limits
 
+    def _ask_replicas(self) -> list[Any]:
+        """At its timeout, `results` keeps the answers that came, whereas `results_async` drops them all."""
+        return self._router.broadcast("status").results(timeout_s=_STATUS_SECONDS, return_exceptions=True)
+
     async def status(self) -> dict[str, Any]:
         """Counts summed over the replicas that answer. It raises if none does."""
-        # The public `results_async` gives nothing until all have answered, and one on a lost node never does.
-        calls = await self._router.broadcast("status")._fetch_replica_results_async()
-        answers = await asyncio.gather(
-            *(asyncio.wait_for(call.get_async(), _STATUS_SECONDS) for call in calls), return_exceptions=True
-        )
+        answers = await self._statuses()
         healthy = dict(answer for answer in answers if not isinstance(answer, BaseException))
         if not healthy:
             raise answers[0]

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import shlex
 import socket
 import threading
@@ -9,15 +10,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 from coppice import ConfigError, Engine, EngineConfig
 from coppice.config import ServerConfig
 from coppice.devices import choose_device
 from coppice.pair import check_weights, resolve
 from coppice.text import Tokenizer
+from coppice.train.conversations import ConversationLog
 
-from .private_ray import interrupt_on_signals, private_ray
+from .private_ray import started_ray
 
 log = logging.getLogger("coppice")
 
@@ -47,6 +48,7 @@ def _with_absolute_paths(config: ServerConfig) -> ServerConfig:
         model=absolute(config.model),
         drafter=config.drafter and absolute(config.drafter),
         chat_template=config.chat_template and absolute(config.chat_template),
+        log_conversations=config.log_conversations and os.path.abspath(os.path.expanduser(config.log_conversations)),
         served_model_name=config.served_model_name or config.model,
     )
 
@@ -64,26 +66,12 @@ def _announce(config: ServerConfig, host: str, port: int) -> None:
 
 
 @contextmanager
-def _started_ray(**options: Any) -> Iterator[Any]:
-    interrupt_on_signals()
-    with private_ray():
-        import ray  # Ray reads its environment on import
-
-        ray.init(address="local", include_dashboard=False, logging_level=logging.ERROR, **options)
-        interrupt_on_signals()  # Ray has put in its own
-        try:
-            yield ray
-        finally:
-            ray.shutdown()
-
-
-@contextmanager
 def engine_on_ray(config: EngineConfig) -> Iterator[Engine]:
     """An engine whose ranks are actors on a private Ray."""
     pair = resolve(_with_absolute_paths(ServerConfig(**asdict(config))))
     choose_device(config)
     check_weights(pair)
-    with _started_ray(log_to_driver=False) as ray:  # stdout is for results
+    with started_ray(log_to_driver=False) as ray:  # stdout is for results
         from actors.executor import RayExecutor
         from actors.placement import most_node_gpus, place
 
@@ -98,8 +86,10 @@ def serve_forever(config: ServerConfig, host: str, port: int) -> None:
     choose_device(config)
     check_weights(resolve(config))
     Tokenizer(config.model, config.chat_template)
+    if config.log_conversations:
+        ConversationLog(config.log_conversations)
     log.info("starting Ray and loading %s", config.served_model_name)
-    with suppress(KeyboardInterrupt), _started_ray():
+    with suppress(KeyboardInterrupt), started_ray():
         from ray import serve
 
         from .deployments import application

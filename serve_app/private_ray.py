@@ -4,6 +4,7 @@
 the variables that `serve deploy` needs.
 """
 
+import logging
 import os
 import secrets
 import shlex
@@ -15,6 +16,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -92,6 +94,21 @@ def private_ray(cluster_token: Path | None = None) -> Iterator[None]:
             yield
         finally:
             _end_processes(Path(name))
+
+
+@contextmanager
+def started_ray(**options: Any) -> Iterator[Any]:
+    """The `ray` module, connected to a private Ray that ends with the block. Do not import Ray before this."""
+    interrupt_on_signals()
+    with private_ray():
+        import ray  # Ray reads its environment on import
+
+        ray.init(address="local", include_dashboard=False, logging_level=logging.ERROR, **options)
+        interrupt_on_signals()  # Ray has put in its own
+        try:
+            yield ray
+        finally:
+            ray.shutdown()
 
 
 def _run_head(variables: Path, flags: list[str]) -> int:

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import secrets
 import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
@@ -37,8 +36,7 @@ async def resuming(generate: Generate, request: Request, seconds: float) -> Asyn
 
     Noise depends only on the seed and the position, so the text goes on as it would have.
     """
-    if request.sampling.seed is None:
-        request = replace(request, sampling=replace(request.sampling, seed=secrets.randbits(63)))
+    assert request.sampling.seed is not None
     output: list[int] = []
     attempt, deadline = 0, None
     while True:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from coppice import Delta, Request, RequestError
 from coppice.text import Tokenizer
+from coppice.train.conversations import ConversationLog
 
 from .chat.calls import Piece
 from .chat.template import Prompt
@@ -78,18 +79,22 @@ class Run:
             )
         return Step(index, pieces, transcript.finish_reason, delta, transcript.tokens - before)
 
-    async def steps(self, generate: Generate, metrics: Metrics) -> AsyncGenerator[Step | None, None]:
+    async def steps(
+        self, generate: Generate, metrics: Metrics, log: ConversationLog | None
+    ) -> AsyncGenerator[Step | None, None]:
         """As they come, with None every so often. Closing this ends every choice, which frees its slot."""
         queue: asyncio.Queue[Step | Exception | None] = asyncio.Queue()
 
         async def follow(index: int, choice: Choice) -> None:
-            watch, reason = metrics.watch(choice.request), None
+            watch, reason, output = metrics.watch(choice.request), None, []
             try:
                 async with aclosing(generate(choice.request)) as deltas:
                     while not reason:
                         watch.see(delta := await anext(deltas))
                         queue.put_nowait(step := self._step(index, delta))
-                        reason = step.finish_reason
+                        output += delta.token_ids[: step.used]
+                        if (reason := step.finish_reason) and log:
+                            log.write(choice.request, output)
             except Exception as error:
                 reason = reason or "error"
                 queue.put_nowait(error)

@@ -1,4 +1,4 @@
-"""Real Ray processes for tests, on loopback. Each is started and ended by its process id."""
+"""Servers for tests, on loopback. Each process is started and ended by its process id."""
 
 import os
 import shlex
@@ -9,11 +9,14 @@ import sys
 import time
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import httpx
 import psutil
 import yaml
+
+from serve_app.loop import EngineLoop
 
 from .checkpoints import ROOT, VOCABULARY, make_tiny
 
@@ -35,6 +38,23 @@ def talking_hybrid(folder):
     template = TEMPLATE + "{% if add_generation_prompt %}t2{% endif %}"
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=template).save_pretrained(tiny.folder)
     return tiny
+
+
+class InProcess:
+    """The routes' backend, with no Ray."""
+
+    def __init__(self, engine):
+        self.engine = engine
+
+    @cached_property
+    def loop(self):
+        return EngineLoop(self.engine)
+
+    async def limits(self):
+        return self.engine.limits
+
+    def generate(self, request):
+        return self.loop.generate(request)
 
 
 def free_port():

@@ -7,12 +7,15 @@ from importlib import metadata
 
 import pytest
 
+from coppice import ConfigError
+from coppice.cli import main
+from coppice.config import ServerConfig
 from serve_app import api, run
 
 from . import scripted
 from .checkpoints import PARITY
 from .scripted import CHAT, COMPLETIONS, HELLO, MESSAGES, RESPONSES, SAVE, VOCABULARY, events, serving
-from .servers import wait_for
+from .servers import free_port, wait_for
 
 ROUTES = {CHAT: HELLO, COMPLETIONS: {"prompt": "hi"}, RESPONSES: {"input": "hi"}, MESSAGES: HELLO}
 
@@ -192,6 +195,38 @@ def test_a_resumed_request_keeps_both_of_its_limits(script, client):
     reply = client.post(CHAT, json=HELLO | {"max_tokens": 5, "min_tokens": 5, "cache_salt": "s"}).json()
     assert (reply["choices"][0]["message"]["content"], reply["choices"][0]["finish_reason"]) == ("a b c d e", "length")
     assert [(request.sampling.min_tokens, request.cache_salt) for request in script.requests] == [(5, "s")] * 2
+
+
+def test_the_conversation_log_holds_each_finished_answer_once_as_the_client_got_it(tmp_path):
+    log = tmp_path / "log"
+    with serving(log_conversations=str(log), recovery_timeout=0.7) as (script, client):
+        script.text, script.run, script.flaky = "a b c; d e", 3, True
+        client.post(CHAT, json=HELLO | {"stop": ";", "temperature": 0.5, "stream": True})
+        record, request = json.loads(log.read_text()), script.requests[0]
+        assert record == {
+            "coppice_log_version": 1,
+            "prompt_token_ids": request.prompt_token_ids,
+            "output_token_ids": script.tokenizer.encode("a b c;"),
+            "temperature": 0.5,
+            "seed": request.sampling.seed,
+        }
+        assert log.rename(tmp_path / "older").stat().st_mode & 0o777 == 0o600
+        script.fail = True
+        assert client.post(CHAT, json=HELLO).status_code == 503 and not log.exists()
+        script.reset()
+        assert all(client.post(route, json=body).is_success for route, body in ROUTES.items())
+        assert len(log.read_text().splitlines()) == len(ROUTES)
+        log.unlink()
+        log.mkdir()
+        assert client.post(CHAT, json=HELLO).is_success
+
+
+def test_a_conversation_log_that_would_be_lost_is_refused(tmp_path, capsys):
+    with pytest.raises(ConfigError, match="absolute path"):
+        ServerConfig.from_mapping({"log_conversations": "~/chats.jsonl"})
+    flags = [f"--model={PARITY / 'target'}", "--speculation=off", f"--port={free_port()}"]
+    assert main(["serve", *flags, f"--log-conversations={tmp_path}/absent/log"]) == 2
+    assert "absent/log, which cannot be written" in capsys.readouterr().err
 
 
 def test_too_many_open_requests_get_a_429(script, client):

@@ -6,14 +6,20 @@ import sys
 
 import pytest
 import torch
+from fastapi.testclient import TestClient
 from safetensors.torch import load_file
 
 from coppice import Request, SamplingParams, generate
 from coppice.cli import main
+from coppice.config import ServerConfig
+from coppice.text import Tokenizer
 from coppice.train import trainer
 from coppice.train.conversations import ConversationLog, read_conversations
+from serve_app.api import create_app
 
 from .checkpoints import ROOT, SMOL, greedy, random_prompt
+from .scripted import COMPLETIONS
+from .servers import InProcess, talking_hybrid
 from .test_commands import write_prompts
 
 PROMPTS = [random_prompt(6, seed) for seed in range(6)]
@@ -68,26 +74,29 @@ def test_a_trained_drafter_is_accepted_and_nothing_is_overwritten(hybrid, comman
 
 
 def test_a_head_learns_from_a_servers_log_and_leaves_its_drafter_as_it_was(hybrid, command, tmp_path):
-    log = ConversationLog(str(tmp_path / "log"))
-    for prompt in PROMPTS:
-        log.write(Request("a", prompt), greedy(hybrid.oracle, prompt, 24))
-    with (tmp_path / "log").open("a") as file:
-        file.write('{"coppice_log_version":1,"prompt_tok')
-    assert (
-        main(
-            command(
-                "out", f"--conversations {tmp_path / 'log'} --drafter {hybrid.drafter} --freeze-drafter --steps 100"
-            )
-        )
-        == 0
-    )
+    model, log = talking_hybrid(tmp_path), tmp_path / "log"
+    config = ServerConfig(model=str(model.folder), log_conversations=str(log))
+    with TestClient(create_app(config, InProcess(model.engine()))) as client:
+        for prompt in PROMPTS:
+            client.post(COMPLETIONS, json={"prompt": prompt, "temperature": 0, "max_tokens": 24}).raise_for_status()
+            with log.open("a") as file:  # as a kill leaves it
+                file.write('{"coppice_log_version":1,"prompt_tok')
+    logged = [answer.tokens.tolist() for (answer,) in read_conversations(config.model, [log], 999)]
+    assert logged == [prompt + greedy(hybrid.oracle, prompt, 24) for prompt in PROMPTS]
+    assert main(command("out", f"--conversations {log} --drafter {hybrid.drafter} --freeze-drafter --steps 100")) == 0
     assert (tmp_path / "out/model.safetensors").read_bytes() == (hybrid.drafter / "model.safetensors").read_bytes()
     assert tokens_per_round(hybrid, tmp_path / "out") > 1.2 * tokens_per_round(hybrid, hybrid.drafter)
 
 
-def test_every_assistant_turn_of_a_conversation_is_an_answer(tmp_path):
-    from coppice.text import Tokenizer
+@pytest.mark.parametrize("change", [{"coppice_log_version": 2}, {"output_token_ids": ["a"]}, {"temperature": None}])
+def test_a_log_line_of_another_form_is_named(command, tmp_path, capsys, change):
+    ConversationLog(str(log := tmp_path / "log")).write(Request("a", [1, 2], SamplingParams(seed=1)), [3, 4])
+    log.write_text(log.read_text() + json.dumps(json.loads(log.read_text()) | change))
+    assert main(command("out", f"--conversations {log}")) == 2
+    assert f"{log}, line 2: not a record of coppice_log_version 1" in capsys.readouterr().err
 
+
+def test_every_assistant_turn_of_a_conversation_is_an_answer(tmp_path):
     turns = [
         {"role": role, "content": text}
         for role, text in zip(["user", "assistant"] * 2, ["a", "One.", "b", "Two."], strict=True)

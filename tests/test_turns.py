@@ -2,7 +2,6 @@
 
 import shutil
 import string
-from functools import cached_property
 
 import tokenizers
 from fastapi.testclient import TestClient
@@ -10,24 +9,9 @@ from transformers import PreTrainedTokenizerFast
 
 from coppice.config import ServerConfig
 from serve_app.api import create_app
-from serve_app.loop import EngineLoop
 
 from .scripted import CHAT, TEMPLATES
-
-
-class InProcess:
-    def __init__(self, engine):
-        self.engine = engine
-
-    @cached_property
-    def loop(self):
-        return EngineLoop(self.engine)
-
-    async def limits(self):
-        return self.engine.limits
-
-    def generate(self, request):
-        return self.loop.generate(request)
+from .servers import InProcess
 
 
 def spelling_tokenizer(folder):

@@ -4,14 +4,16 @@ import json
 import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import takewhile
 from operator import eq
 from pathlib import Path
 
 import numpy as np
 
+from ..conversations import for_template
 from ..errors import ConfigError
+from ..prompts import read_records
 from ..request import Request
 from ..text import Tokenizer
 from .answers import Answer
@@ -24,10 +26,17 @@ class ConversationLog:
     """One JSON line for each answer, as token ids, so that tools and reasoning are exactly what the model saw."""
 
     def __init__(self, path: str) -> None:
+        self._path = path
         try:
-            self._file = os.open(os.path.expanduser(path), os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+            self._append(b"")
         except OSError as error:
             raise ConfigError(f"log_conversations is {path}, which cannot be written: {error.strerror}") from None
+
+    def _append(self, line: bytes) -> None:
+        """Opened each time, so that the file can be moved away. A line that a kill or a full disk cut is ended."""
+        with open(self._path, "a+b", opener=partial(os.open, mode=0o600)) as file:
+            cut = file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"
+            file.write(b"\n" + line if cut else line)
 
     def write(self, request: Request, output: list[int]) -> None:
         record = {
@@ -38,13 +47,13 @@ class ConversationLog:
             "seed": request.sampling.seed,
         }
         try:
-            os.write(self._file, json.dumps(record, separators=(",", ":")).encode() + b"\n")
+            self._append(json.dumps(record, separators=(",", ":")).encode() + b"\n")
         except OSError as error:
             log.warning("log_conversations: an answer was not logged: %s", error)
 
 
 def _logged(path: Path) -> Iterator[list[Answer]]:
-    with path.open(encoding="utf-8-sig") as file:
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
         for number, line in enumerate(file, 1):
             try:
                 record = json.loads(line)
@@ -53,20 +62,19 @@ def _logged(path: Path) -> Iterator[list[Answer]]:
                     log.warning("%s, line %d is incomplete and was left out", path, number)
                 continue
             match record:
-                case {"prompt_token_ids": list(prompt), "output_token_ids": list(output), "coppice_log_version": 1}:
-                    seed = record.get("seed")
-                    heat = 0.0 if seed is None else min(record.get("temperature", 0.0), 1.0)
-                    yield [Answer(np.array(prompt + output), len(prompt), heat, (seed or 0) % 2**63)]
+                case {
+                    "prompt_token_ids": [_, *_] as prompt,
+                    "output_token_ids": list(output),
+                    "temperature": int() | float() as temperature,
+                    "seed": int(seed),
+                } if record.get(_MARK) == _FORMAT_VERSION and all(type(token) is int for token in prompt + output):
+                    yield [Answer(np.array(prompt + output), len(prompt), min(temperature, 1.0), seed % 2**63)]
                 case _:
-                    raise ConfigError(
-                        f"{path}, line {number}: not a log record of {_MARK} {_FORMAT_VERSION}; remove it"
-                    )
+                    raise ConfigError(f"{path}, line {number}: not a record of {_MARK} {_FORMAT_VERSION}; remove it")
 
 
 def _written(path: Path, tokenizer: Callable[[], Tokenizer]) -> Iterator[list[Answer]]:
     """Each turn is rendered as the last, since templates rewrite earlier ones."""
-    from ..conversations import for_template
-    from ..prompts import read_records
 
     def encode(count: int, *, asking: bool) -> list[int]:
         messages = for_template(record.messages[:count])

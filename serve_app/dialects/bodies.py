@@ -1,5 +1,6 @@
 """What the request bodies of all the APIs share. Unknown fields are ignored, unless known to change the output."""
 
+import secrets
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -185,7 +186,8 @@ class Generation(Body):
             except RequestError as error:
                 raise RequestError(blamed, error.message) if error.field == "grammar" else error from None
             for i in range(self._choices_each()):
-                seeded = replace(sampling, seed=None if self.seed is None else self.seed + i)
+                # Drawn here, not in the engine, since resuming and the conversation log need it.
+                seeded = replace(sampling, seed=secrets.randbits(63) if self.seed is None else self.seed + i)
                 own = replace(request, id=f"{identity}-{len(choices)}", sampling=seeded)
                 choices.append(Choice(own, prompt, template.tokenizer, self._stops()))
         return Run(identity, model, template.tokenizer, choices, self._choices_each(), self.field_name(blamed))
