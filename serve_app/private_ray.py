@@ -47,6 +47,7 @@ def _environment(folder: Path, cluster_token: Path | None) -> dict[str, str]:
         "RAY_AUTH_TOKEN_PATH": str(token),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "disabled://",
+        "RAY_worker_niceness": "0",  # at Ray's 15, any other busy process starves the actors
         # On Linux too, 0 keeps the node on 127.0.0.1.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1" if cluster_token else "0",
     }
