@@ -1,4 +1,4 @@
-"""Many clients against `coppice serve`, with hang-ups, preemption and killed actors: `python -m scripts.soak`.
+"""Many clients against `coppice serve`, with hang-ups, preemption and lost actors: `python -m scripts.soak`.
 
 It uses one of the tests' tiny models on CPU in float32, and needs the `dev` extra. It fails unless every finished
 answer is the one that plain decoding gives alone, every page and slot comes back, and memory is flat.
@@ -8,6 +8,8 @@ import argparse
 import asyncio
 import json
 import random
+import re
+import signal
 import sys
 import tempfile
 import time
@@ -24,9 +26,15 @@ from coppice.text import Tokenizer
 from tests.checkpoints import PARITY
 from tests.servers import free_port, is_alive, running, talking_hybrid, titled
 
-FLAGS = "--device=cpu --tree-nodes=12 --max-model-len=512 --max-num-seqs=12 --num-gpu-blocks-override=20"
-VICTIMS = {0.1: "DrafterActor", 0.2: "TargetActor", 0.3: "coppice:Router"}  # by the share of requests done
-MEASURED = ("ProxyActor", "coppice:Api", *VICTIMS.values())
+SLOTS, PAGES = 12, 20
+FLAGS = f"--device=cpu --tree-nodes=8 --max-num-seqs={SLOTS} --num-gpu-blocks-override={PAGES} --step-timeout=30"
+FAULTS = {  # by the share of requests done
+    0.08: ("DrafterActor", signal.SIGKILL),
+    0.16: ("TargetActor", signal.SIGKILL),
+    0.24: ("coppice:Router", signal.SIGKILL),
+    0.32: ("TargetActor", signal.SIGSTOP),
+}
+TITLES = ("ProxyActor", "coppice:Api", "coppice:Router", "DrafterActor", "TargetActor")
 SETTLED, MOST_GROWTH = 0.6, 0.02  # memory is compared from this share on; the last replica has warmed up by then
 
 
@@ -45,8 +53,10 @@ def make_cases(count: int, vocabulary: int, rng: random.Random) -> Iterator[Case
         return rng.choices(range(vocabulary), k=rng.randint(least, most))
 
     openings = [tokens(60, 200) for _ in range(6)]
-    for _ in range(count):
-        sampling: dict[str, Any] = {"max_tokens": rng.randint(1, 64), "temperature": 0}
+    for index in range(count):
+        growing = index % 200 < SLOTS  # let in together on short prompts, these then outgrow the cache
+        length = rng.randint(130, 160) if growing else rng.randint(1, 32)
+        sampling: dict[str, Any] = {"max_tokens": length, "temperature": 0}
         if rng.random() < 0.5:
             sampling |= {"temperature": 0.8, "seed": rng.randrange(2**31)}
             sampling |= rng.choice([{}, {"top_k": 8}, {"top_p": 0.9}])
@@ -56,9 +66,8 @@ def make_cases(count: int, vocabulary: int, rng: random.Random) -> Iterator[Case
         extras |= rng.choice([{}, {}, {}, {"speculation": "off"}, {"tree_nodes": 4}])
         patience = rng.uniform(0, 6) if rng.random() < 0.08 else None
         chunks = rng.randint(1, 8) if extras["stream"] and rng.random() < 0.08 else None
-        yield Case(
-            (rng.choice(openings) if rng.random() < 0.6 else []) + tokens(1, 80), sampling, extras, patience, chunks
-        )
+        prompt = tokens(40, 60) if growing else (rng.choice(openings) if rng.random() < 0.6 else []) + tokens(1, 80)
+        yield Case(prompt, sampling, extras, patience, chunks)
 
 
 async def ask(client: httpx.AsyncClient, case: Case) -> str | None:
@@ -83,11 +92,13 @@ async def ask(client: httpx.AsyncClient, case: Case) -> str | None:
         return f"failed: {error!r}"
 
 
-async def load(url: str, server: psutil.Process, cases: list[Case], clients: int) -> dict[str, Any]:
+async def load(url: str, server: psutil.Process, cases: list[Case], flags: argparse.Namespace) -> dict[str, Any]:
     waiting, done, memory = iter(cases), 0, []
 
-    def process(title: str) -> psutil.Process:
-        (found,) = titled(server.children(recursive=True), title)
+    def processes(title: str) -> list[psutil.Process]:
+        found = titled(server.children(recursive=True), title)
+        if len(found) != (flags.ranks if title == "TargetActor" else 1):
+            raise RuntimeError(f"a replaced replica left a process behind: {found}")
         return found
 
     async def work() -> None:
@@ -101,22 +112,25 @@ async def load(url: str, server: psutil.Process, cases: list[Case], clients: int
             await asyncio.sleep(0.5)
         return reply.json()
 
+    async def reach(share: float) -> None:
+        while done < share * len(cases):
+            await asyncio.sleep(0.2)
+        print(f"{done} requests done, {await health()}", file=sys.stderr)
+
     async def meddle() -> None:
-        for share, victim in {**VICTIMS, SETTLED: "", 1: ""}.items():
-            while done < share * len(cases):
-                await asyncio.sleep(0.2)
-            await health()
-            print(f"{done} requests done" + f"; killing the {victim}" * bool(victim), file=sys.stderr)
-            if victim:
-                process(victim).kill()
-                await asyncio.sleep(1)
-            else:
-                memory.append({title: process(title).memory_full_info().uss for title in MEASURED})
+        for share, (title, number) in FAULTS.items():
+            await reach(share)
+            print(f"{number.name} to a {title}", file=sys.stderr)
+            processes(title)[-1].send_signal(number)
+            await asyncio.sleep(1)
+        for share in (SETTLED, 1):
+            await reach(share)
+            memory.append({title: sum(p.memory_full_info().uss for p in processes(title)) for title in TITLES})
 
     async with httpx.AsyncClient(base_url=url, timeout=400, limits=httpx.Limits(max_connections=None)) as client:
-        await asyncio.gather(meddle(), *(work() for _ in range(clients)))
+        await asyncio.gather(meddle(), *(work() for _ in range(flags.clients)))
         await asyncio.sleep(3)  # for the last hang-ups to arrive
-        megabytes = {title: [round(sizes[title] / 2**20, 1) for sizes in memory] for title in MEASURED}
+        megabytes = {title: [round(sizes[title] / 2**20, 1) for sizes in memory] for title in TITLES}
         return {"health": await health(), "memory_mib": megabytes}
 
 
@@ -127,11 +141,14 @@ def soak(flags: argparse.Namespace, folder: Path) -> list[str]:
     engine = Engine(EngineConfig(model=target, speculation="off", device="cpu", enable_prefix_caching=False))
     cases, port = list(make_cases(flags.requests, engine.limits.vocab_size, random.Random(flags.seed))), free_port()
     command = [sys.executable, "-m", "coppice", "serve", f"--model={target}", f"--drafter={drafter}", f"--port={port}"]
-    with running([*command, *FLAGS.split()], folder / "log", "is serving") as process:
+    command += [*FLAGS.split(), f"--tensor-parallel-size={flags.ranks}"]
+    with running(command, folder / "log", "is serving") as process:
         server, began = psutil.Process(process.pid), time.monotonic()
-        report = asyncio.run(load(f"http://127.0.0.1:{port}", server, cases, flags.clients))
+        report = asyncio.run(load(f"http://127.0.0.1:{port}", server, cases, flags))
         report["seconds"], family = round(time.monotonic() - began), server.children(recursive=True)
-    lines = [line for line in (folder / "log").read_text().splitlines() if " finish=" in line]
+    log = (folder / "log").read_text()
+    lines = [line for line in log.splitlines() if " finish=" in line]
+    report["blamed"] = sorted(set(re.findall(r"((?:target rank \d+|drafter| and )+) did not finish", log)))
     finished, decode = [case for case in cases if case.answer is not None], Tokenizer(target).decode
     solos = generate(engine, [case.prompt for case in finished], [SamplingParams(**case.sampling) for case in finished])
     wrong = [
@@ -145,8 +162,9 @@ def soak(flags: argparse.Namespace, folder: Path) -> list[str]:
     )
     checks = {
         "some request was left running": not (health["running"] or health["waiting"]),
-        "pages or slots are missing": (health["free_pages"], health["free_slots"]) == (20, 12),
+        "pages or slots are missing": (health["free_pages"], health["free_slots"]) == (PAGES, SLOTS),
         "nothing was preempted, or found in the prefix cache": health["preemptions"] and hits,
+        "the log does not name one hung rank": len(report["blamed"]) == 1 and " and " not in report["blamed"][0],
         "memory grew": all(last <= first * (1 + MOST_GROWTH) for first, last in report["memory_mib"].values()),
         "a process outlived the server": not any(is_alive(member.pid) for member in family),
     }
@@ -158,6 +176,7 @@ def main() -> int:
     parser.add_argument("--model", choices=("hybrid", "parity"), default="hybrid", help="parity accepts long paths")
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--clients", type=int, default=64)
+    parser.add_argument("--ranks", type=int, default=1)
     parser.add_argument("--seed", type=int, default=0)
     flags = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
