@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 
 
 class _Shell:
+    _drafting = False
+
     def claim_device(self, config: EngineConfig) -> None:
         """An actor that Ray gave no GPU can still see them all, and must not take one."""
         self.device = choose_device(config) if ray.get_gpu_ids() else torch.device("cpu")
@@ -32,6 +34,10 @@ class _Shell:
             here = ray.get_runtime_context().get_node_id()
             cpus = next(node["Resources"].get("CPU", 1) for node in ray.nodes() if node["NodeID"] == here)
             torch.set_num_threads(min(max(int(cpus) // config.tensor_parallel_size, 1), _MOST_THREADS))  # Ray sets 1
+
+    def is_drafting(self) -> bool:
+        """A Compiled Graph runs on a thread of its own, so this is answered in mid-step."""
+        return self._drafting
 
     def whereabouts(self) -> dict[str, Any]:
         group = ray.util.get_current_placement_group()
@@ -110,8 +116,11 @@ class DrafterActor(_Shell):
 
     def draft(self, plan: StepPlan, *features: Packed | list[Packed]) -> Packed | None:
         """`features` are those of earlier steps that it has not had yet."""
+        self._drafting = True
         for item in features:
             for packed in item if isinstance(item, list) else [item]:
                 self._worker.absorb(unpack_features(packed, self._worker))
         tree = self._worker.step(plan)
-        return None if tree is None else pack_tree(tree)
+        packed_tree = None if tree is None else pack_tree(tree)
+        self._drafting = False
+        return packed_tree

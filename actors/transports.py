@@ -40,10 +40,10 @@ class ByRefs:
         self._actors, self._seconds = actors, seconds
         self._tree = None
         self._features: list[Any] = []  # those that the drafter has not been sent
-        self._last: list[Any] = []
+        self._last: PendingResult | None = None
 
     def submit(self, plan: StepPlan) -> PendingResult:
-        ranks, drafter = self._actors
+        (ranks, drafter), tree = self._actors, None
         if drafter is None:
             results = [rank.step.remote(plan) for rank in ranks]
         else:
@@ -55,16 +55,21 @@ class ByRefs:
             features, result = ranks[0].verify.options(num_returns=2).remote(plan, tree)
             self._features = [*self._features[due:], features]
             results = [result, *(rank.follow.remote(plan, tree) for rank in ranks[1:])]
-        self._last = results
-        return partial(self._wait, results)
+        self._last = partial(self._wait, {rank_name(i): ref for i, ref in enumerate(results)}, tree)
+        return self._last
 
-    def _wait(self, results: list[Any]) -> StepResult:
-        return wait_for_all({rank_name(i): ref for i, ref in enumerate(results)}, "a step", self._seconds)[0]
+    def _wait(self, results: dict[str, Any], tree: Any) -> StepResult:
+        try:
+            return wait_for_all(results, "a step", self._seconds)[0]
+        except StalledError:
+            if tree is not None and not ray.wait([tree], timeout=0, fetch_local=False)[0]:  # no rank could begin
+                raise StalledError(["drafter"], "a step", self._seconds) from None
+            raise
 
     def flush(self) -> None:
         """Wait for every step, and let the drafter take the last one's features."""
         if self._last:
-            self._wait(self._last)
+            self._last()
         if drafter := self._actors.drafter:
             wait_for_all({"drafter": drafter.draft.remote(StepPlan(), *self._features)}, "a step", self._seconds)
         self._features, self._tree = [], None
@@ -123,10 +128,14 @@ class ByCompiledGraph:
             self._owed.popleft().append(result)
 
     def _suspects(self) -> list[str]:
-        """Actors in a graph wait for each other. Blame those that do not answer at all, and else every rank."""
-        pings = {name: actor.whereabouts.remote() for name, actor in self._actors.by_name().items()}
+        """Actors in a graph wait for each other. Blame the silent, else a drafter in mid-draft, else every rank."""
+        pings = {name: actor.is_drafting.remote() for name, actor in self._actors.by_name().items()}
         _, silent = ray.wait(list(pings.values()), num_returns=len(pings), timeout=_PING_SECONDS)
-        return [name for name in pings if pings[name] in silent] or [name for name in pings if name != "drafter"]
+        return (
+            [name for name, ping in pings.items() if ping in silent]
+            or [name for name, ping in pings.items() if ray.get(ping)]
+            or [name for name in pings if name != "drafter"]
+        )
 
     def _wait(self, destination: list[StepResult]) -> StepResult:
         while not destination:

@@ -14,12 +14,17 @@ import actors.executor
 from actors.executor import RayExecutor
 from actors.faults import StalledError
 from actors.placement import place
-from actors.shells import TargetActor
+from actors.shells import DrafterActor, TargetActor
 from coppice import Engine, SamplingParams, generate
 from coppice.pair import resolve
 
 from .servers import is_alive, wait_for
 from .test_parity import PROMPTS, config
+
+
+def _executor(settings):
+    placement = place(settings, 0)
+    return RayExecutor(resolve(settings), placement, ray.util.placement_group(placement.bundles))
 
 
 def whereabouts():
@@ -29,8 +34,7 @@ def whereabouts():
 def traffic():
     """What the process that drives the actors sends them and reads back, with plain refs."""
     settings = config(tree_nodes=64, transport="refs", device="cpu")
-    placement = place(settings, 0)
-    executor = RayExecutor(resolve(settings), placement, ray.util.placement_group(placement.bundles))
+    executor = _executor(settings)
     made, sent, opened = {}, set(), set()
     get, call = ray.get, ray.actor.ActorMethod._remote
 
@@ -69,34 +73,48 @@ def mixed_paths():
         ("alternating", {"alternate_groups": True}),
     ):
         settings = replace(config(tree_nodes=64, device="cpu", max_num_batched_tokens=8), **changes)
-        placement = place(settings, 0)
-        executor = RayExecutor(resolve(settings), placement, ray.util.placement_group(placement.bundles))
+        executor = _executor(settings)
         executor.lookahead, executor._transport._most_tokens = executor._transport.lookahead, 6
         done = generate(Engine(settings, _executor=executor), PROMPTS * 2, SamplingParams(max_tokens=48), 2)
         results[name] = [(d.token_ids, d.tokens_per_round) for d in done]
     return results
 
 
-def stalled_rank():
-    """A rank that stops answering, on each transport: the tokens from before, and the error."""
-    results = {}
-    for transport in ("refs", "compiled"):
-        settings = config(
-            tree_nodes=8, device="cpu", tensor_parallel_size=2, placement="fused", transport=transport, step_timeout=8
-        )
-        placement = place(settings, 0)
-        executor = RayExecutor(resolve(settings), placement, ray.util.placement_group(placement.bundles))
-        engine = Engine(settings, _executor=executor)
-        (done,) = generate(engine, PROMPTS[:1], SamplingParams(max_tokens=48))
-        pid = executor.whereabouts()["target rank 1"]["pid"]
-        os.kill(pid, signal.SIGSTOP)
-        try:
-            list(generate(engine, PROMPTS[:1], SamplingParams(max_tokens=48)))
-        except StalledError as error:
-            results[transport] = done.token_ids, str(error)
-        finally:
+def _stall(victim, **changes):
+    """The tokens from before `victim` hung, and the error after."""
+    settings = config(tree_nodes=8, device="cpu", **changes)
+    executor = _executor(settings)
+    engine = Engine(settings, _executor=executor)
+    (done,) = generate(engine, PROMPTS[:1], SamplingParams(max_tokens=48))
+    pids = {name: actor["pid"] for name, actor in executor.whereabouts().items()}
+    executor._transport._seconds = 3  # as step_timeout, it would bound the start too
+    if victim == "drafter":
+        ray.get(executor._actors[victim].hang.remote())
+    else:
+        os.kill(pids[victim], signal.SIGSTOP)
+    try:
+        list(generate(engine, PROMPTS[:1], SamplingParams(max_tokens=48)))
+    except StalledError as error:
+        return done.token_ids, str(error)
+    finally:
+        for pid in pids.values():
             os.kill(pid, signal.SIGKILL)
-    return results
+
+
+class _Hanging(DrafterActor):
+    def hang(self):
+        """From now on a draft never ends, though the process lives: so it is when a GPU hangs."""
+        self._worker.step = lambda _: time.sleep(600)
+
+
+def stalls():
+    actors.executor.DrafterActor = _Hanging
+    return {
+        "rank, compiled": _stall("target rank 1", tensor_parallel_size=2),
+        "rank, refs": _stall("target rank 1", tensor_parallel_size=2, placement="fused", transport="refs"),
+        "drafter, compiled": _stall("drafter"),
+        "drafter, refs": _stall("drafter", transport="refs"),
+    }
 
 
 class _Absent(TargetActor):
@@ -107,10 +125,8 @@ class _Absent(TargetActor):
 def absent_rank():
     """The error when rank 1 never joins, and whether the actors' processes then end."""
     actors.executor.TargetActor, before = _Absent, set(ray._private.state.actors())
-    settings = config(device="cpu", tensor_parallel_size=2, placement="fused", step_timeout=3)
-    placement = place(settings, 0)
     try:
-        RayExecutor(resolve(settings), placement, ray.util.placement_group(placement.bundles))
+        _executor(config(device="cpu", tensor_parallel_size=2, placement="fused", step_timeout=3))
     except StalledError as error:
         message = str(error)
     pids = [actor["Pid"] for name, actor in ray._private.state.actors().items() if name not in before]

@@ -87,11 +87,21 @@ def test_the_compiled_graph_keeps_steps_in_order(ray):
             assert (tokens, rounds[: len(wanted)]) == (case["token_ids"], wanted)
 
 
-def test_a_hung_rank_ends_in_an_error_that_names_it(ray):
-    results = drive(ray, "stalled_rank")
-    for tokens, message in (results["refs"], results["compiled"]):
-        assert tokens == CASES[0]["token_ids"]
-        assert "target rank 1" in message and "NCCL_P2P_DISABLE=1" in message
+def test_a_hung_actor_ends_in_an_error_that_names_it(ray):
+    results = drive(ray, "stalls")
+    assert {case: message.partition(" did not finish")[0] for case, (_, message) in results.items()} == {
+        "rank, compiled": "target rank 1",
+        "rank, refs": "target rank 0 and target rank 1",  # a ping would queue behind the collective
+        "drafter, compiled": "drafter",
+        "drafter, refs": "drafter",
+    }
+    for tokens, message in results.values():
+        assert tokens == CASES[0]["token_ids"] and "NCCL_P2P_DISABLE=1" in message
+
+
+def test_a_rank_that_never_joins_is_named_and_no_rank_is_left(ray):
+    message, ended = drive(ray, "absent_rank")
+    assert "target rank 1 did not finish joining" in message and "/dev/shm" in message and ended == 2
 
 
 def test_ray_wants_its_token(ray):
