@@ -34,7 +34,7 @@ FAULTS = {  # by the share of requests done
     0.24: ("coppice:Router", signal.SIGKILL),
     0.32: ("TargetActor", signal.SIGSTOP),
 }
-TITLES = ("ProxyActor", "coppice:Api", "coppice:Router", "DrafterActor", "TargetActor")
+TITLES = ("ray::ProxyActor", "coppice:Api", "coppice:Router", "DrafterActor", "TargetActor")
 SETTLED, MOST_GROWTH = 0.6, 0.02  # memory is compared from this share on; the last replica has warmed up by then
 
 
@@ -96,10 +96,7 @@ async def load(url: str, server: psutil.Process, cases: list[Case], flags: argpa
     waiting, done, memory = iter(cases), 0, []
 
     def processes(title: str) -> list[psutil.Process]:
-        found = titled(server.children(recursive=True), title)
-        if len(found) != (flags.ranks if title == "TargetActor" else 1):
-            raise RuntimeError(f"a replaced replica left a process behind: {found}")
-        return found
+        return titled(server.children(recursive=True), title)
 
     async def work() -> None:
         nonlocal done
@@ -131,7 +128,7 @@ async def load(url: str, server: psutil.Process, cases: list[Case], flags: argpa
         await asyncio.gather(meddle(), *(work() for _ in range(flags.clients)))
         await asyncio.sleep(3)  # for the last hang-ups to arrive
         megabytes = {title: [round(sizes[title] / 2**20, 1) for sizes in memory] for title in TITLES}
-        return {"health": await health(), "memory_mib": megabytes}
+        return {"health": await health(), "memory_mib": megabytes, "processes": [len(processes(t)) for t in TITLES]}
 
 
 def soak(flags: argparse.Namespace, folder: Path) -> list[str]:
@@ -147,6 +144,7 @@ def soak(flags: argparse.Namespace, folder: Path) -> list[str]:
         report = asyncio.run(load(f"http://127.0.0.1:{port}", server, cases, flags))
         report["seconds"], family = round(time.monotonic() - began), server.children(recursive=True)
     log = (folder / "log").read_text()
+    report["log_lines"] = log.count("\n")
     lines = [line for line in log.splitlines() if " finish=" in line]
     report["blamed"] = sorted(set(re.findall(r"((?:target rank \d+|drafter| and )+) did not finish", log)))
     finished, decode = [case for case in cases if case.answer is not None], Tokenizer(target).decode
@@ -165,6 +163,7 @@ def soak(flags: argparse.Namespace, folder: Path) -> list[str]:
         "pages or slots are missing": (health["free_pages"], health["free_slots"]) == (PAGES, SLOTS),
         "nothing was preempted, or found in the prefix cache": health["preemptions"] and hits,
         "the log does not name one hung rank": len(report["blamed"]) == 1 and " and " not in report["blamed"][0],
+        "a replaced replica left a process": report["processes"] == [1, 1, 1, 1, flags.ranks],
         "memory grew": all(last <= first * (1 + MOST_GROWTH) for first, last in report["memory_mib"].values()),
         "a process outlived the server": not any(is_alive(member.pid) for member in family),
     }

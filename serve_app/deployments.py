@@ -21,7 +21,7 @@ from coppice.request import RequestLimits
 from coppice.text import Tokenizer
 
 from .api import create_app
-from .loop import EngineLoop
+from .loop import EngineDownError, EngineLoop
 
 _MOST_OPEN_REQUESTS = 4096  # the engine queues requests itself
 _STATUS_SECONDS = 8
@@ -68,10 +68,13 @@ class Router:
         await asyncio.wait_for(self.check_health(), _STATUS_SECONDS)
         return serve.get_replica_context().replica_id.unique_id, self._loop.engine.counts()
 
-    async def generate(self, request: Request) -> AsyncGenerator[list[Delta], None]:
-        async with aclosing(self._loop.batches(request)) as batches:
-            async for deltas in batches:
-                yield deltas
+    async def generate(self, request: Request) -> AsyncGenerator[list[Delta] | EngineDownError, None]:
+        try:
+            async with aclosing(self._loop.batches(request)) as batches:
+                async for deltas in batches:
+                    yield deltas
+        except EngineDownError as error:  # were it raised, Serve would log a traceback for each request and retry
+            yield error
 
 
 class Api:
@@ -111,6 +114,8 @@ class Api:
         response, finished = Context().run(self._streams.generate.remote, request), False
         try:
             async for deltas in response:
+                if finished := isinstance(deltas, EngineDownError):
+                    raise deltas
                 finished = deltas[-1].finish_reason is not None
                 for delta in deltas:
                     yield delta

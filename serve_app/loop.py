@@ -12,6 +12,10 @@ from coppice import Delta, Engine, Request, RequestError
 log = logging.getLogger(__name__)
 
 
+class EngineDownError(RuntimeError):
+    """The cause in one line. Its traceback is logged once, however many requests meet it."""
+
+
 async def one_by_one(batches: AsyncGenerator[list[Delta], None]) -> AsyncGenerator[Delta, None]:
     async with aclosing(batches):
         async for batch in batches:
@@ -24,15 +28,15 @@ class EngineLoop:
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        self.failure: Exception | None = None
+        self._failure: str | None = None
         self._inbox: SimpleQueue[Request | str] = SimpleQueue()  # a request to add, or an id to abort
         self._streams: dict[str, asyncio.Queue[Delta | Exception]] = {}
         self._events = asyncio.get_running_loop()
         threading.Thread(target=self._run, name="engine", daemon=True).start()
 
     def check(self) -> None:
-        if self.failure:
-            raise self.failure
+        if self._failure:
+            raise EngineDownError(self._failure)
 
     def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
         """One delta a round. Closing the generator aborts the request."""
@@ -87,6 +91,7 @@ class EngineLoop:
             self._put(delta.request_id, delta)
 
     def _fail(self, error: Exception) -> None:
-        self.failure = error
+        cause = getattr(error, "cause", None) or error  # Ray wraps what an actor raises
+        self._failure = f"{type(cause).__name__}: {cause}".splitlines()[0]
         for stream in self._streams.values():
-            stream.put_nowait(error)
+            stream.put_nowait(EngineDownError(self._failure))

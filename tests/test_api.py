@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 
 import pytest
+from fastapi.testclient import TestClient
 
 from coppice import ConfigError
 from coppice.cli import main
@@ -15,7 +16,7 @@ from serve_app import api, run
 from . import scripted
 from .checkpoints import PARITY
 from .scripted import CHAT, COMPLETIONS, HELLO, MESSAGES, RESPONSES, SAVE, VOCABULARY, events, serving
-from .servers import free_port, wait_for
+from .servers import InProcess, free_port, wait_for
 
 ROUTES = {CHAT: HELLO, COMPLETIONS: {"prompt": "hi"}, RESPONSES: {"input": "hi"}, MESSAGES: HELLO}
 
@@ -178,6 +179,19 @@ def test_an_engine_failure_is_reported_everywhere(script, client):
     assert events(client.post(MESSAGES, json=HELLO | {"stream": True}))[-1]["error"]["type"] == "api_error"
     assert events(client.post(RESPONSES, json={"input": "hi", "stream": True}))[-1]["type"] == "response.failed"
     assert 'coppice:replicas{model_name="smol"} 0.0' in client.get("/metrics").text
+
+
+def test_a_failed_engine_logs_one_traceback_and_tells_clients_one_line(hybrid, monkeypatch, caplog):
+    def fail():
+        raise MemoryError("no room\nand much detail")
+
+    monkeypatch.setattr(engine := hybrid.engine(), "step", fail)
+    config = ServerConfig(model=str(PARITY / "target"), recovery_timeout=0.7)
+    with TestClient(api.create_app(config, InProcess(engine))) as client:
+        for _ in range(2):
+            reply = client.post(COMPLETIONS, json={"prompt": [1, 2]})
+            assert reply.status_code == 503 and "MemoryError: no room; no replica took over" in reply.text
+    assert sum(bool(record.exc_info) for record in caplog.records) == 1
 
 
 def test_a_request_resumes_from_its_tokens_with_its_seed(script, client):

@@ -12,6 +12,7 @@ import pytest
 
 from coppice import SamplingParams, generate
 from coppice.cli import main
+from serve_app.api import MOST_BODY_BYTES
 
 from .checkpoints import random_prompt
 from .servers import cluster, is_alive, talking_hybrid, titled, wait_for, words
@@ -100,6 +101,11 @@ def test_each_request_has_a_line_without_its_text_in_serves_log(ray):
     (log,) = Path(ray.environment["RAY_TMPDIR"]).glob("ray/session_latest/logs/serve/replica_coppice_Api_*.log")
     wait_for(lambda: "prompt_tokens=23 " in log.read_text(), "the line", 30)
     assert log.read_text().count("prompt_tokens=23 ") == 1 and "t93" not in log.read_text()
+
+
+def test_a_body_too_large_or_too_deep_is_refused_through_the_proxy(ray):
+    bodies = (b" " * (MOST_BODY_BYTES + 1), b"[" * 100_000)
+    assert [httpx.post(f"{ray.url}/v1/completions", content=b, timeout=60).status_code for b in bodies] == [413, 400]
 
 
 def test_staggered_requests_do_not_bleed_into_each_other(ray, solo):
