@@ -1,14 +1,11 @@
-"""Run by the deployment tests as a Ray driver: `python -m tests.ray_driver FUNCTION` prints its result as JSON."""
+"""What test_executor.py checks, in a process of its own, since Ray reads its environment on import."""
 
-import json
 import os
 import signal
-import sys
 import time
-from dataclasses import replace
+from contextlib import contextmanager
 
 import ray
-from ray import serve
 
 import actors.executor
 from actors.executor import RayExecutor
@@ -22,19 +19,29 @@ from .servers import is_alive, wait_for
 from .test_parity import PROMPTS, config
 
 
-def _executor(settings):
+@contextmanager
+def _executor(**changes):
+    """Its actors are killed at the end: idle ones poll, and a stopped one would stay."""
+    settings = config(device="cpu", **changes)
     placement = place(settings, 0)
-    return RayExecutor(resolve(settings), placement, ray.util.placement_group(placement.bundles))
+    group = ray.util.placement_group(placement.bundles)
+    executor = RayExecutor(resolve(settings), placement, group)
+    pids = {name: actor["pid"] for name, actor in executor.whereabouts().items()}
+    try:
+        yield executor, pids
+    finally:
+        for pid in pids.values():
+            os.kill(pid, signal.SIGKILL)
+        ray.util.remove_placement_group(group)
 
 
-def whereabouts():
-    return serve.get_deployment_handle("Router", "coppice").whereabouts.remote().result()
+def _generate(executor, prompts, concurrency=1):
+    engine = Engine(executor.pair.config, _executor=executor)
+    return list(generate(engine, prompts, SamplingParams(max_tokens=48), concurrency))
 
 
 def traffic():
     """What the process that drives the actors sends them and reads back, with plain refs."""
-    settings = config(tree_nodes=64, transport="refs", device="cpu")
-    executor = _executor(settings)
     made, sent, opened = {}, set(), set()
     get, call = ray.get, ray.actor.ActorMethod._remote
 
@@ -58,47 +65,36 @@ def traffic():
         opened.update((made[ref], type(value).__name__) for ref, value in pairs)
         return values
 
-    ray.get, ray.actor.ActorMethod._remote = spying_get, spying_call
-    done = list(generate(Engine(settings, _executor=executor), PROMPTS, SamplingParams(max_tokens=48)))
-    ray.get = get
+    with _executor(tree_nodes=64, transport="refs") as (executor, _):
+        ray.get, ray.actor.ActorMethod._remote = spying_get, spying_call
+        done = _generate(executor, PROMPTS)
+        ray.get, ray.actor.ActorMethod._remote = get, call
     return {"sent": sorted(sent), "opened": sorted(opened), "rounds": [d.tokens_per_round for d in done]}
 
 
 def mixed_paths():
     """Plans that run ahead, as on a GPU, with long prompts going round the Compiled Graph and short ones through it."""
-    results = {}
-    for name, changes in (
-        ("split", {}),
-        ("fused", {"placement": "fused"}),
-        ("alternating", {"alternate_groups": True}),
-    ):
-        settings = replace(config(tree_nodes=64, device="cpu", max_num_batched_tokens=8), **changes)
-        executor = _executor(settings)
-        executor.lookahead, executor._transport._most_tokens = executor._transport.lookahead, 6
-        done = generate(Engine(settings, _executor=executor), PROMPTS * 2, SamplingParams(max_tokens=48), 2)
-        results[name] = [(d.token_ids, d.tokens_per_round) for d in done]
+    results = []
+    for changes in ({}, {"placement": "fused"}, {"alternate_groups": True}):
+        with _executor(tree_nodes=64, max_num_batched_tokens=8, **changes) as (executor, _):
+            executor.lookahead, executor._transport._most_tokens = executor._transport.lookahead, 6
+            results.append([(d.token_ids, d.tokens_per_round) for d in _generate(executor, PROMPTS * 2, 2)])
     return results
 
 
 def _stall(victim, **changes):
     """The tokens from before `victim` hung, and the error after."""
-    settings = config(tree_nodes=8, device="cpu", **changes)
-    executor = _executor(settings)
-    engine = Engine(settings, _executor=executor)
-    (done,) = generate(engine, PROMPTS[:1], SamplingParams(max_tokens=48))
-    pids = {name: actor["pid"] for name, actor in executor.whereabouts().items()}
-    executor._transport._seconds = 3  # as step_timeout, it would bound the start too
-    if victim == "drafter":
-        ray.get(executor._actors[victim].hang.remote())
-    else:
-        os.kill(pids[victim], signal.SIGSTOP)
-    try:
-        list(generate(engine, PROMPTS[:1], SamplingParams(max_tokens=48)))
-    except StalledError as error:
-        return done.token_ids, str(error)
-    finally:
-        for pid in pids.values():
-            os.kill(pid, signal.SIGKILL)
+    with _executor(tree_nodes=8, **changes) as (executor, pids):
+        (done,) = _generate(executor, PROMPTS[:1])
+        executor._transport._seconds = 3  # as step_timeout, it would bound the start too
+        if victim == "drafter":
+            ray.get(executor._actors[victim].hang.remote())
+        else:
+            os.kill(pids[victim], signal.SIGSTOP)
+        try:
+            _generate(executor, PROMPTS[:1])
+        except StalledError as error:
+            return done.token_ids, str(error)
 
 
 class _Hanging(DrafterActor):
@@ -126,7 +122,8 @@ def absent_rank():
     """The error when rank 1 never joins, and whether the actors' processes then end."""
     actors.executor.TargetActor, before = _Absent, set(ray._private.state.actors())
     try:
-        _executor(config(device="cpu", tensor_parallel_size=2, placement="fused", step_timeout=3))
+        with _executor(tensor_parallel_size=2, placement="fused", step_timeout=3):
+            message = "it started"
     except StalledError as error:
         message = str(error)
     pids = [actor["Pid"] for name, actor in ray._private.state.actors().items() if name not in before]
@@ -134,6 +131,5 @@ def absent_rank():
     return message, len(pids)
 
 
-if __name__ == "__main__":
-    ray.init(log_to_driver=False)
-    print("RESULT", json.dumps(globals()[sys.argv[1]]()), flush=True)
+def results():
+    return {case.__name__: case() for case in (traffic, mixed_paths, stalls, absent_rank)}

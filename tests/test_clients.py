@@ -27,7 +27,7 @@ class Capital(pydantic.BaseModel):
 def url(tmp_path_factory):
     with cluster(tmp_path_factory.mktemp("ray")) as ray:
         engine = {"model": SMOL, "dtype": "float32", "tree_nodes": 4, "placement": "fused", "max_num_seqs": 2}
-        ray.deploy(**engine, chat_template=str(TEMPLATES["xml"]), api_key="secret")
+        ray.deploy(**engine, chat_template=str(TEMPLATES["xml"]), api_key="secret", transport="refs")
         wait_for(ray.health, "the deployment")
         yield ray.url
 

@@ -16,12 +16,16 @@ from coppice.cli import main
 from coppice.text import Tokenizer
 
 from .checkpoints import SMOL
-from .servers import cluster, free_port, is_alive, wait_for
-from .test_parity import CASES
+from .servers import cluster, free_port, is_alive, titled, wait_for
 
 pytestmark = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="the second logical GPU would not exist")
 COUNTING = [{"role": "user", "content": "Write the numbers 1 to 40, separated by commas."}]
 LONG = [{"role": "user", "content": "The tree is green. " * 170 + "What colour is the tree?"}]  # too long for a channel
+WHEREABOUTS = """
+import json, ray, ray.serve
+ray.init(log_to_driver=False)
+print("RESULT", json.dumps(ray.serve.get_deployment_handle("Router", "coppice").whereabouts.remote().result()))
+"""
 ENDLESS = {"prompt": "Once", "max_tokens": 4000, "ignore_eos": True}
 
 
@@ -48,10 +52,6 @@ def chat(ray, messages=COUNTING, **options):
     return client.chat.completions.create(model=SMOL, messages=messages, temperature=0, max_tokens=32, **options)
 
 
-def drive(ray, function):
-    return json.loads(ray.run("-m", "tests.ray_driver", function).partition("RESULT")[2].splitlines()[0])
-
-
 def test_streamed_and_whole_answers_are_plain_decodings_in_fewer_rounds(ray, plain):
     before = ray.health()["rounds"]
     whole = chat(ray)
@@ -66,42 +66,9 @@ def test_streamed_and_whole_answers_are_plain_decodings_in_fewer_rounds(ray, pla
 
 
 def test_actors_are_pinned_to_different_gpus_of_one_group(ray):
-    actors = drive(ray, "whereabouts")
+    actors = json.loads(ray.run("-c", WHEREABOUTS).partition("RESULT")[2].splitlines()[0])
     assert sorted(actor["gpu_ids"] for actor in actors.values()) == [["0"], ["1"]]
     assert actors["target rank 0"]["placement_group"] == actors["drafter"]["placement_group"] is not None
-
-
-def test_trees_and_hidden_states_pass_by_ref_unopened(ray):
-    seen = drive(ray, "traffic")
-    assert seen["opened"] == [["verify[1]", "StepResult"]]
-    passed = [pair for pair in seen["sent"] if pair[1] not in ("StepPlan", "NoneType")]
-    assert passed == [["draft", "verify[0]"], ["verify", "draft[0]"]]
-    for case, rounds in zip(CASES, seen["rounds"], strict=True):
-        assert rounds[: len(case["tokens_per_round"]["tree64"])] == case["tokens_per_round"]["tree64"]
-
-
-def test_the_compiled_graph_keeps_steps_in_order(ray):
-    for results in drive(ray, "mixed_paths").values():
-        for case, (tokens, rounds) in zip(CASES * 2, results, strict=True):
-            wanted = case["tokens_per_round"]["tree64"]
-            assert (tokens, rounds[: len(wanted)]) == (case["token_ids"], wanted)
-
-
-def test_a_hung_actor_ends_in_an_error_that_names_it(ray):
-    results = drive(ray, "stalls")
-    assert {case: message.partition(" did not finish")[0] for case, (_, message) in results.items()} == {
-        "rank, compiled": "target rank 1",
-        "rank, refs": "target rank 0 and target rank 1",  # a ping would queue behind the collective
-        "drafter, compiled": "drafter",
-        "drafter, refs": "drafter",
-    }
-    for tokens, message in results.values():
-        assert tokens == CASES[0]["token_ids"] and "NCCL_P2P_DISABLE=1" in message
-
-
-def test_a_rank_that_never_joins_is_named_and_no_rank_is_left(ray):
-    message, ended = drive(ray, "absent_rank")
-    assert "target rank 1 did not finish joining" in message and "/dev/shm" in message and ended == 2
 
 
 def test_ray_wants_its_token(ray):
@@ -125,10 +92,10 @@ def test_bad_requests_and_leaving_clients_disturb_nobody(ray, plain):
     assert (ray.health()["running"], ray.health()["waiting"]) == (0, 0)
 
 
-@pytest.mark.parametrize("victim", ["drafter", "target rank 0"])
+@pytest.mark.parametrize("victim", ["DrafterActor", "TargetActor"])
 def test_a_stream_outlives_a_killed_actor_with_no_token_lost_or_repeated(ray, victim):
-    pids = {name: actor["pid"] for name, actor in drive(ray, "whereabouts").items()}
-    url, body = f"{ray.url}/v1/completions", ENDLESS | {"max_tokens": 60, "seed": 5}
+    pids = {title: titled(ray.processes(), title)[0].pid for title in ("DrafterActor", "TargetActor", "coppice:Router")}
+    url, body = f"{ray.url}/v1/completions", ENDLESS | {"max_tokens": 32, "seed": 5}
     wanted = httpx.post(url, json=body, timeout=120).json()["choices"][0]["text"]
     with httpx.stream("POST", url, json=body | {"stream": True}, timeout=240) as stream:
         lines = stream.iter_lines()

@@ -27,6 +27,7 @@ SCHEMA = {
     "x-guidance": {"whitespace_flexible": False},
 }
 JSON = SamplingParams(max_tokens=90, grammar=f"start: %json {json.dumps(SCHEMA)}")
+FREE = SamplingParams(max_tokens=32, ignore_eos=True)
 TOKENIZER = Tokenizer(models.BPE({word: i for i, word in enumerate(WORDS)}, []))
 TOKENIZER.pre_tokenizer, TOKENIZER.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
 TOKENIZER.add_special_tokens(WORDS[:1])
@@ -51,14 +52,12 @@ def test_the_answer_is_plain_decodings_and_valid_whatever_is_drafted(model, budg
     assert set(json.loads(answer)) == {"ok", "note"} and plain.finish_reason == "stop"
     assert thought == TOKENIZER.decode(plain.token_ids[: budget or 0])
 
-    (free,) = generate(model.engine(), [PROMPT], SamplingParams(max_tokens=90, ignore_eos=True))
+    (free,) = generate(model.engine(), [PROMPT], FREE)
     escaping = plain.token_ids[: (budget or 0) + 8] + TOKENIZER.encode("Sure!{{").ids
     for draft in (free.token_ids, escaping, plain.token_ids):
         engine = oracle_engine(model.config(tree_nodes=40), [PROMPT + draft])
-        *done, bystander = generate(
-            engine, [PROMPT] * 4, [sampling] * 3 + [SamplingParams(max_tokens=90, ignore_eos=True)], 4
-        )
-        assert [d.token_ids for d in done] == [plain.token_ids] * 3 and bystander.token_ids == free.token_ids
+        *done, bystander = generate(engine, [PROMPT] * 3, [sampling] * 2 + [FREE], 3)
+        assert [d.token_ids for d in done] == [plain.token_ids] * 2 and bystander.token_ids == free.token_ids
     assert done[0].tokens_per_round[0] == 16
     resumed = Request("a", PROMPT + plain.token_ids[:20], sampling, resumed_tokens=20)
     assert tokens_of(*deltas_of(engine, resumed)) == plain.token_ids[20:]

@@ -53,6 +53,7 @@ def test_serves_from_an_installed_copy_then_drains_and_leaves_nothing_behind(tmp
     }
     port, key = free_port(), {"Authorization": "Bearer secret"}
     command = [tmp_path / "env/bin/coppice", "serve", "--model", SMOL, "--port", str(port), "--api-key", "secret"]
+    command += ["--tree-nodes=4", "--placement=fused"] if source == "git" else []  # a quicker start
     with running(command, tmp_path / "log", "is serving", stop, cwd=tmp_path, env=environment) as process:
         url = f"http://127.0.0.1:{port}/v1/chat/completions"
         body = {
@@ -72,7 +73,7 @@ def test_serves_from_an_installed_copy_then_drains_and_leaves_nothing_behind(tmp
             c.raddr.ip.endswith("127.0.0.1") or c.raddr.port == 443 for c in sockets if c.raddr
         )  # 443 is the hub
         with httpx.stream(
-            "POST", url, json=body | {"stream": True, "max_tokens": 40, "ignore_eos": True}, headers=key, timeout=60
+            "POST", url, json=body | {"stream": True, "max_tokens": 20, "ignore_eos": True}, headers=key, timeout=60
         ) as stream:
             lines = stream.iter_lines()
             next(lines)

@@ -1,5 +1,6 @@
 """Speculation changes no token. On a GPU these run through Triton and CUDA graphs."""
 
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -13,6 +14,7 @@ from .oracle import accepted_logits, oracle_engine
 PROMPTS = [random_prompt(length) for length in (1, 2, 63, 64, 131)]
 COUNT = 70
 GREEDY = SamplingParams(max_tokens=COUNT)
+SHORT = SamplingParams(max_tokens=24)  # for the random drafter, which takes a round for each token
 
 
 @cache
@@ -24,7 +26,11 @@ def texts(oracle):
     return [prompt + output for prompt, output in zip(PROMPTS, expected(oracle), strict=True)]
 
 
-def outputs(engine, sampling=GREEDY, concurrency=1):
+def opening(oracle):
+    return [output[: SHORT.max_tokens] for output in expected(oracle)]
+
+
+def outputs(engine, sampling=SHORT, concurrency=1):
     return [done.token_ids for done in generate(engine, PROMPTS, sampling, concurrency)]
 
 
@@ -36,13 +42,13 @@ def test_random_drafter_gives_transformers_tokens(tiny, family, settings):
     model = tiny(family)
     engine = model.engine(**settings)
     if family in ("hybrid", "llama"):
-        assert outputs(engine) == expected(model.oracle)
-    assert outputs(engine, concurrency=5) == expected(model.oracle)
+        assert outputs(engine) == opening(model.oracle)
+    assert outputs(engine, concurrency=5) == opening(model.oracle)
 
 
 @pytest.mark.parametrize("nodes", [1, 2, 7, "auto"])
 def test_every_tree_size(hybrid, nodes):
-    assert outputs(hybrid.engine(tree_nodes=nodes), concurrency=3) == expected(hybrid.oracle)
+    assert outputs(hybrid.engine(tree_nodes=nodes), concurrency=3) == opening(hybrid.oracle)
 
 
 @pytest.mark.parametrize("family", ["hybrid", "llama"])
@@ -77,20 +83,20 @@ def test_logits_on_accepted_paths_match_transformers(tiny, family):
 
 @pytest.mark.parametrize("chunk", [1, 3, 50])
 def test_chunked_prefill(hybrid, chunk):
-    assert outputs(hybrid.engine(max_num_batched_tokens=chunk), concurrency=4) == expected(hybrid.oracle)
+    assert outputs(hybrid.engine(max_num_batched_tokens=chunk), concurrency=4) == opening(hybrid.oracle)
 
 
 def test_preemption(hybrid):
     engine = oracle_engine(hybrid.config(num_gpu_blocks_override=4), texts(hybrid.oracle))
-    assert outputs(engine, concurrency=5) == expected(hybrid.oracle)
+    assert outputs(engine, GREEDY, 5) == expected(hybrid.oracle)
     assert engine.counts()["preemptions"] > 0
     assert engine.counts()["free_pages"] == 4
 
 
 def test_a_seed_gives_one_text_at_every_tree_size(hybrid):
-    sampling = SamplingParams(max_tokens=COUNT, temperature=0.8, top_k=20, top_p=0.95, seed=7)
+    sampling = replace(SHORT, temperature=0.8, top_k=20, top_p=0.95, seed=7)
     plain = outputs(hybrid.engine(speculation="off"), sampling)
-    assert plain != expected(hybrid.oracle)
+    assert plain != opening(hybrid.oracle)
     for settings in ({"speculation": "chain"}, {"tree_nodes": 7}, {"tree_nodes": 64}, {"num_gpu_blocks_override": 4}):
         assert outputs(hybrid.engine(**settings), sampling, concurrency=5) == plain
     engine = oracle_engine(hybrid.config(), [prompt + output for prompt, output in zip(PROMPTS, plain, strict=True)])

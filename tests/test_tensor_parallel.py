@@ -58,7 +58,8 @@ def test_ranks_agree_with_one(tiny, tmp_path, family, size):
     config = tiny(family).config(device="cpu")
     wanted, wanted_logprobs, _ = run(config, Ranks())
     assert wanted[-1][1] == [16, 7]
-    with multiprocessing.get_context("spawn").Pool(size) as pool:
+    multiprocessing.set_forkserver_preload([__name__])  # torch is then imported once, not by each rank
+    with multiprocessing.get_context("forkserver").Pool(size) as pool:
         jobs = [(replace(config, tensor_parallel_size=size), rank, str(tmp_path / "meet")) for rank in range(size)]
         for got, logprobs, widths in pool.starmap(rank_main, jobs, chunksize=1):
             assert got == wanted and logprobs == pytest.approx(wanted_logprobs, abs=1e-3)
