@@ -8,11 +8,13 @@ if not torch.cuda.is_available():
 
 from . import checkpoints
 
-SLOWEST = ("test_deployment", "test_install", "test_structure", "test_tensor_parallel")
+# The files that take about a minute or more, longest first, so that parallel workers end together.
+SLOWEST = "structure deployment install replicas kernels executor smollm2 clients training tensor_parallel lossless"
 
 
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: item.path.stem not in SLOWEST)  # so that parallel workers end together
+    places = {f"test_{name}": place for place, name in enumerate(SLOWEST.split())}
+    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))

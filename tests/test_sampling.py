@@ -42,7 +42,7 @@ def test_chi_square(temperature, top_k, top_p):
         SamplingParams(max_tokens=3, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
         for seed in range(DRAWS)
     ]
-    done = list(generate(Engine(config(tree_nodes=16, max_num_seqs=128)), [PROMPTS[0]] * DRAWS, each, 128))
+    done = list(generate(Engine(config(tree_nodes=8, max_num_seqs=128)), [PROMPTS[0]] * DRAWS, each, 128))
     counts, distribution = Counter(tuple(d.token_ids) for d in done), exact_distribution(temperature, top_k, top_p)
     assert sum(d.tokens_per_round == [2] for d in done) > DRAWS / 10
     assert set(counts) <= set(distribution)
