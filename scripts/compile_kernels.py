@@ -71,6 +71,7 @@ def launch_other_models_kernels() -> None:
     kv, integers = empty(1, 9, 4096, 64), empty(16, 64).int()
     for mask in (None, empty(16, 16, dtype=torch.int8)):
         fused.latent_attention(empty(16, 64, 576), kv, kv, integers, integers[0], integers[0], mask, 1.0)
+    fused.gather_rows(empty(248320, 5120), integers)
     fused.thin_product(empty(32, 5120), empty(96, 5120))
     fused.cross_entropy(empty(16, 248320), empty(16).int(), empty(16).float())
 

@@ -393,6 +393,13 @@ def test_packed_product(dtype, form, rows):
 
 
 @each_dtype
+def test_gather_rows_from_host_memory(dtype):
+    table, ids = randn(50, 1100, dtype=dtype).cpu(), ints([[49, 0, 3], [7, 7, 1]]).T
+    table = table.pin_memory() if GPU else table
+    assert torch.equal(fused.gather_rows(table, ids), reference.gather_rows(table, ids))
+
+
+@each_dtype
 @pytest.mark.parametrize(("rows", "outputs"), [(1, 6), (33, 96) if GPU else (5, 8)])
 def test_thin_product(dtype, rows, outputs):
     inputs = 5120 if GPU and rows > 1 else 1184

@@ -18,6 +18,7 @@ from ..workers.target import TargetWorker
 from .findings import GIB, Finding
 
 _CONTEXT_BYTES = 6 * GIB // 10  # CUDA's own, for each process
+_RANK_BYTES = 3 * GIB // 2  # what a rank was seen to hold beyond the rest, NCCL's buffers included
 _META = torch.device("meta")
 
 
@@ -35,7 +36,8 @@ def _processes(pair: Pair, drafter_gpu: int | None) -> Iterator[_Process]:
     """`drafter_gpu` is that of the drafter's actor, if it has one."""
     pair, size = replace(pair, config=replace(pair.config, load_format="dummy")), pair.config.tensor_parallel_size
     target = TargetWorker(pair, _META, Ranks(0, size))
-    yield from (_Process(rank, weight_bytes(target.model), [target.memory()]) for rank in range(size))
+    weights = weight_bytes(target.model) + _RANK_BYTES * (size > 1)
+    yield from (_Process(rank, weights, [target.memory()]) for rank in range(size))
     if pair.drafter:
         shared = drafter_gpu is None and size == 1
         drafter = load_drafter(pair, _META, target.model.vocabulary if shared else None)

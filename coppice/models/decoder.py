@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from coppice_kernels import Ops
+from coppice_kernels import Ops, ops_for
 
 from ..weights.sources import Part, Weights
 from .experts import Experts
@@ -86,6 +86,15 @@ class Vocabulary(nn.Module):
         self.embedding = frozen(weights.read("model.embed_tokens.weight", shape, (self._mine,)))
         head = Part("lm_head", shape, self._mine, delicate=True)
         self.head = Linear([Dense(self.embedding)] if spec.tied else stack([weights.matrix(head)]))
+        self._on_host: Tensor | None = None
+
+    def move_embedding_to_host(self) -> None:
+        """For a drafter's own copy: it looks up few rows, which a GPU can read over its link."""
+        table = self.embedding.data
+        self._on_host = (
+            torch.empty(table.shape, dtype=table.dtype, pin_memory=True).copy_(table) if table.is_cuda else table
+        )
+        self.embedding = frozen(table[:0].clone())
 
     def keep_outputs(self) -> None:
         """Make `outputs` work. That takes memory only if the head is quantised."""
@@ -96,6 +105,8 @@ class Vocabulary(nn.Module):
         return F.embedding(tokens, self._outputs)
 
     def embed(self, tokens: Tensor) -> Tensor:
+        if self._on_host is not None:
+            return ops_for(tokens.device).gather_rows(self._on_host, tokens)
         if self._ranks.size == 1:
             return F.embedding(tokens, self.embedding)
         local = tokens - self._mine.start

@@ -66,11 +66,15 @@ class Worker:
         return buffer
 
     def settle(self, *models: nn.Module) -> None:
-        """Ready loaded weights for serving, and give back the memory that loading left cached."""
+        """Ready loaded weights for serving."""
         for model in models:
             for module in model.modules():
                 if isinstance(module, Linear):
                     module.settle()
+        self.release_cached()
+
+    def release_cached(self) -> None:
+        """Loading and capturing leave freed blocks that serving cannot use, being of other sizes or streams."""
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
 

@@ -26,6 +26,8 @@ class Drafter(Worker, ABC):
         super().__init__(pair, pair.drafter.stack, device)
         self.spec = spec = pair.drafter
         self.vocabulary = vocabulary or Vocabulary(pair.target_weights(device, self.dtype), pair.target, Ranks())
+        if pair.config.tensor_parallel_size > 1 and not (vocabulary or pair.target.tied):
+            self.vocabulary.move_embedding_to_host()  # rank 0's card is the fullest
         depth = torch.arange(spec.block_size, dtype=torch.int32, device=device)
         block = torch.stack([torch.full_like(depth, spec.mask_token_id), (depth - 1).clamp(min=0), depth])
         self._blocks = block.repeat(self.null_slot, 1, 1)
@@ -48,6 +50,7 @@ class Drafter(Worker, ABC):
                 self._drafts.capture(self.slots_on_device((self.null_slot,) * batch), self._sizes[nodes])
         for rows in reversed(self._absorbed_rows):
             self._absorbs.capture(self.integers(rows, self.feature_width, fill=-1))
+        self.release_cached()
 
     def padded(self, rows: int) -> int:
         """The rows of the smallest graph that can absorb this many, if there is one."""

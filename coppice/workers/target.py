@@ -64,6 +64,7 @@ class TargetWorker(Worker):
             halfway = self._layers(*inputs)
             for ending in self._endings.values():
                 ending.capture(*halfway)
+        self.release_cached()
 
     @torch.no_grad()
     def step(self, plan: StepPlan, tree: Tensor | None) -> tuple[PendingResult, Features | None]:
