@@ -103,11 +103,12 @@ def runs(benchmark: str, scratch: Path) -> list[tuple[str, EngineConfig, dict[st
     ]
 
 
-def projection(round_ms: float, nodes: int, bandwidth: float) -> dict[str, float]:
-    """The whole round is scaled by memory bandwidth; the two cards have about the same arithmetic for each byte."""
-    alone = round_ms * bandwidth / A6000_BYTES_PER_SECOND
+def projection(round_ms: float, floor_ms: float, nodes: int, bandwidth: float) -> dict[str, list[float]]:
+    """From scaling only the reading of weights by memory bandwidth, to scaling the whole round by it."""
+    slower = bandwidth / A6000_BYTES_PER_SECOND
+    ends = round_ms + floor_ms * (slower - 1), round_ms * slower
     return {
-        f"projected_{name}_ms": round(alone + 130e3 * (latency + nodes * 5120 * 2 / speed), 1)
+        f"projected_{name}_ms": [round(alone + 130e3 * (latency + nodes * 5120 * 2 / speed), 1) for alone in ends]
         for name, (latency, speed) in LINKS.items()
     }
 
@@ -169,7 +170,7 @@ def main() -> None:
                 figures = measure(config, RoundsConfig(**settings))
                 figures["floor_ms"] = round(figures.pop("weight_bytes") / bandwidth * 1e3, 2)
                 if benchmark == "shard":
-                    figures |= projection(figures["round_ms"], int(config.tree_nodes), bandwidth)
+                    figures |= projection(figures["round_ms"], figures["floor_ms"], int(config.tree_nodes), bandwidth)
                 print(json.dumps({"run": name, **figures}), flush=True)
 
 
