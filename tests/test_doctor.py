@@ -88,6 +88,16 @@ def test_taps_that_are_off_by_one_are_spotted_and_mended(trained, tmp_path, caps
     assert read_drafter(tmp_path / "out").taps[:2] == (0, 1)  # this drafter makes little of its last tap
 
 
+def test_a_config_without_taps_is_replaced(trained, tmp_path, capsys):
+    folder, target = trained
+    file = shutil.copytree(folder, tmp_path / "partial") / "config.json"
+    file.write_text(file.read_text().replace("target_layer_ids", "layers"))
+    status, report = doctor(capsys, f"{target} --drafter {file.parent}")
+    assert status == 2 and "doctor --write" in report
+    assert doctor(capsys, f"{target} --drafter {file.parent} --write {tmp_path}/out")[0] == 0
+    assert read_drafter(tmp_path / "out") == read_drafter(folder)
+
+
 def test_weights_that_predict_nothing_are_a_problem_and_others_are_refused(hybrid, tmp_path, capsys):
     status, report = doctor(capsys, f"--model {hybrid.folder} --drafter {hybrid.drafter}")
     assert status == 1 and "problem acceptance" in report

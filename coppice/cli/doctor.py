@@ -74,7 +74,7 @@ def _on_one_gpu(pair: Pair, host: Host) -> Pair:
 
 
 def _examine(config: EngineConfig, flags: argparse.Namespace) -> Iterator[Finding]:
-    host, bare = this_host(), bare_weights(config.drafter) if config.drafter else None
+    host, bare = this_host(), bare_weights(config.drafter, bool(flags.write)) if config.drafter else None
     if bare and not flags.write:
         raise ConfigError(f"drafter {config.drafter} comes with no config.json; add --write DIR to have one measured")
     pair = resolve(replace(config, speculation="off") if bare else config)

@@ -1,6 +1,7 @@
 """Measuring a drafter against its target: a check of its taps, or a whole config for bare weights."""
 
 import json
+import logging
 import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -11,7 +12,7 @@ import torch
 
 from ..errors import ConfigError
 from ..models.dflash import DFlash
-from ..models.drafter_spec import DrafterSpec, parse_drafter
+from ..models.drafter_spec import DrafterSpec, parse_drafter, read_drafter
 from ..pair import Pair
 from ..text import Tokenizer, has_tokenizer
 from ..weights.config_file import ConfigFile
@@ -23,20 +24,25 @@ from .probe import Probe
 from .race import Lead, Race
 from .search import Search, Taps, near_taps
 
-USELESS = 1.15  # tokens a round
+_USELESS = 1.15  # tokens a round
 _META = torch.device("meta")
 _NAMES = {"taps": "target_layer_ids", "rotation": "rope_theta", "sliding": "layer_types", "window": "sliding_window"}
+log = logging.getLogger(__name__)
 
 
-def bare_weights(drafter: str) -> Path | None:
-    """The file or folder, if it has no config."""
+def bare_weights(drafter: str, writing: bool) -> Path | None:
+    """The file or folder, if it has no config. When one is to be written, a config that cannot be used is as none."""
     if (path := Path(drafter).expanduser()).is_file():
         return path
-    return (
-        None
-        if (fetch("drafter", drafter, SMALL_FILES) / "config.json").exists()
-        else fetch("drafter", drafter, WEIGHT_FILES)
-    )
+    if ((folder := fetch("drafter", drafter, SMALL_FILES)) / "config.json").exists():
+        try:
+            read_drafter(folder)
+            return None
+        except ConfigError as error:
+            if not writing:
+                raise
+            log.info("ignoring its config: %s", error)
+    return fetch("drafter", drafter, WEIGHT_FILES)
 
 
 def check_output(output: Path, weights: Path) -> None:
@@ -68,10 +74,10 @@ def _write(output: Path, weights: Path, values: dict[str, Any]) -> Finding:
     return Finding("ok", "drafter", f"wrote {output}; serve with --drafter {output}")
 
 
-def _acceptance(tokens: float) -> Finding:
+def _acceptance(tokens: float, otherwise: str) -> Finding:
     text = f"a chain gets {tokens:.2f} tokens a round on the target's own answers"
-    if tokens < USELESS:
-        return Finding("problem", "acceptance", f"{text}; the weights may be for another target or release")
+    if tokens < _USELESS:
+        return Finding("problem", "acceptance", f"{text}; {otherwise}")
     return Finding("ok", "acceptance", text)
 
 
@@ -104,7 +110,7 @@ def check_taps(pair: Pair, prompts: Sequence[list[int]], output: Path | None) ->
         fix = "the new folder has them" if output else "correct config.json, or add --write DIR"
         text = f"{stated} gets {before:.2f} tokens a round and {section[name]} gets {tokens:.2f}; {fix}"
         yield Finding("warning" if output else "problem", name, text)
-    yield _acceptance(tokens)
+    yield _acceptance(tokens, "to search for a whole new config, give its .safetensors file as --drafter, with --write")
     if output:
         yield _write(output, pair.folder("drafter"), values)
 
@@ -154,5 +160,5 @@ def repair(pair: Pair, weights: Path, prompts: Sequence[list[int]], output: Path
         rank = Checkpoint(weights / HEAD_FILE, _META, torch.float32).shapes()["state"][0]
         values["coppice_head"] = {"rank": rank, "candidates": 32, "copies": True, "noise": True}
         yield Finding("warning", "coppice_head", "not determined: it is assumed to come from `--head full`")
-    yield _acceptance(probe.tokens_per_round(spec(guess)))
+    yield _acceptance(probe.tokens_per_round(spec(guess)), "the weights may be for another target")
     yield _write(output, weights, values)
