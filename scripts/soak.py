@@ -20,6 +20,7 @@ from typing import Any
 
 import httpx
 import psutil
+import torch
 
 from coppice import Engine, EngineConfig, SamplingParams, generate
 from coppice.text import Tokenizer
@@ -148,6 +149,8 @@ def soak(flags: argparse.Namespace, folder: Path) -> list[str]:
     lines = [line for line in log.splitlines() if " finish=" in line]
     report["blamed"] = sorted(set(re.findall(r"((?:target rank \d+|drafter| and )+) did not finish", log)))
     finished, decode = [case for case in cases if case.answer is not None], Tokenizer(target).decode
+    print(f"decoding {len(finished)} prompts alone", file=sys.stderr)
+    torch.set_num_threads(1)  # the model is too small for more
     solos = generate(engine, [case.prompt for case in finished], [SamplingParams(**case.sampling) for case in finished])
     wrong = [
         f"{case} should be {decode(solo.token_ids)!r}"
