@@ -157,6 +157,7 @@ def cluster(folder, *flags):
         f"--dashboard-port={dashboard}",
         f"--dashboard-agent-listen-port={agent}",
         f"--ray-client-server-port={client}",
+        "--num-cpus=1",  # and so one thread an actor: two spin for each other beside another test
         *flags,
     ]
     with running(command, folder / "ray.log", "Ray is running", cwd=ROOT):

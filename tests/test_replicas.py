@@ -35,7 +35,7 @@ def solo(model):
 
 @pytest.fixture(scope="module")
 def ray(model, tmp_path_factory):
-    with cluster(tmp_path_factory.mktemp("ray"), "--num-cpus=1") as started:
+    with cluster(tmp_path_factory.mktemp("ray")) as started:
         started.deploy(
             replicas=2,
             model=str(model.folder),
