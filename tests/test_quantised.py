@@ -128,7 +128,8 @@ def rank_main(configs, rank, meeting_file):
 
 def test_two_ranks_share_quantised_weights(models, tmp_path):
     configs = [model.config(device="cpu", tensor_parallel_size=2, tree_nodes=4) for model in models.values()]
-    with multiprocessing.get_context("spawn").Pool(2) as pool:
+    multiprocessing.set_forkserver_preload([__name__])
+    with multiprocessing.get_context("forkserver").Pool(2) as pool:
         results = pool.starmap(rank_main, [(configs, rank, str(tmp_path / "meet")) for rank in range(2)], chunksize=1)
     assert results == [[greedy(model.oracle, PROMPT, 12) for model in models.values()]] * 2
 

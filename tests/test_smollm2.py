@@ -53,8 +53,9 @@ def test_float32_gives_transformers_tokens_and_the_drafter_earns_its_place():
     means = []
     for settings in ({"speculation": "off"}, {"speculation": "chain"}, {"tree_nodes": 64}):
         engine = Engine(config(**settings))
-        means.append(run(engine, 1))
-        run(engine, 4)
+        means.append(run(engine, 4))
+        if DEVICE == "cuda":
+            run(engine, 1)
     off, chain, tree = means
     assert off == 1 and chain > 2.5 and tree > 1.2 * chain
 

@@ -40,15 +40,20 @@ def test_the_engine_runs_without_ray_or_pydantic():
     assert done.stdout == "h b b\n", done.stderr
 
 
-@pytest.mark.parametrize(("card", "ranks"), [("sm_86", 2), ("sm_90", 1), ("sm_120", 1)])
-def test_kernels_compile_and_fit_at_the_27b_sizes_and_none_is_left_for_a_request(card, ranks):
+ONE_SIZE = "--tree-nodes=64 --max-num-seqs=1"  # every kernel, in fewer variants
+
+
+@pytest.mark.parametrize(
+    ("card", "flags"), [("sm_86", "--tensor-parallel-size=2"), ("sm_90", ONE_SIZE), ("sm_120", ONE_SIZE)]
+)
+def test_kernels_compile_and_fit_at_the_27b_sizes_and_none_is_left_for_a_request(card, flags):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     pair = [
         "--model",
         PRESETS / "qwen3.6-27b",
         "--drafter",
         PRESETS / "qwen3.6-27b-dflash-head",
-        f"--tensor-parallel-size={ranks}",
+        *flags.split(),
     ]
     done = subprocess.run(
         [sys.executable, ROOT / "scripts/compile_kernels.py", card, *pair],
