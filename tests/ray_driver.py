@@ -131,5 +131,5 @@ def absent_rank():
     return message, len(pids)
 
 
-def results():
-    return {case.__name__: case() for case in (traffic, mixed_paths, stalls, absent_rank)}
+def results(names):
+    return {case.__name__: case() for case in (traffic, mixed_paths, stalls, absent_rank) if case.__name__ in names}

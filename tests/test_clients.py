@@ -1,6 +1,7 @@
 """The official openai and anthropic clients, through Ray Serve, on SmolLM2 with our template of the XML form."""
 
 import json
+import sys
 
 import anthropic
 import httpx
@@ -10,7 +11,7 @@ import pytest
 
 from .checkpoints import SMOL
 from .scripted import TEMPLATES
-from .servers import cluster, wait_for
+from .servers import free_port, running
 
 CITIES = {"type": "string", "enum": ["Paris", "Rome"]}
 PARAMETERS = {"type": "object", "properties": {"city": CITIES}, "required": ["city"]}
@@ -25,11 +26,21 @@ class Capital(pydantic.BaseModel):
 
 @pytest.fixture(scope="module")
 def url(tmp_path_factory):
-    with cluster(tmp_path_factory.mktemp("ray")) as ray:
-        engine = {"model": SMOL, "dtype": "float32", "tree_nodes": 4, "placement": "fused", "max_num_seqs": 2}
-        ray.deploy(**engine, chat_template=str(TEMPLATES["xml"]), api_key="secret", transport="refs")
-        wait_for(ray.health, "the deployment")
-        yield ray.url
+    engine = "--dtype float32 --tree-nodes 4 --placement fused --max-num-seqs 2 --transport refs --api-key secret"
+    command = [
+        sys.executable,
+        "-m",
+        "coppice",
+        "serve",
+        *engine.split(),
+        "--model",
+        SMOL,
+        f"--port={(port := free_port())}",
+    ]
+    with running(
+        [*command, "--chat-template", TEMPLATES["xml"]], tmp_path_factory.mktemp("serve") / "log", "is serving"
+    ):
+        yield f"http://127.0.0.1:{port}"
 
 
 @pytest.fixture

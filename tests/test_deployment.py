@@ -92,7 +92,7 @@ def test_bad_requests_and_leaving_clients_disturb_nobody(ray, plain):
     assert (ray.health()["running"], ray.health()["waiting"]) == (0, 0)
 
 
-@pytest.mark.parametrize("victim", ["DrafterActor", "TargetActor"])
+@pytest.mark.parametrize("victim", [pytest.param("DrafterActor", marks=pytest.mark.slow), "TargetActor"])
 def test_a_stream_outlives_a_killed_actor_with_no_token_lost_or_repeated(ray, victim):
     pids = {title: titled(ray.processes(), title)[0].pid for title in ("DrafterActor", "TargetActor", "coppice:Router")}
     url, body = f"{ray.url}/v1/completions", ENDLESS | {"max_tokens": 32, "seed": 5}
@@ -108,6 +108,7 @@ def test_a_stream_outlives_a_killed_actor_with_no_token_lost_or_repeated(ray, vi
     assert not any(map(is_alive, pids.values()))
 
 
+@pytest.mark.slow
 def test_a_bad_config_gets_one_message_from_serve_doctor_and_the_status(ray, capsys):
     ray.deploy(model=SMOL, tensor_parallel_size=2)
     assert main(["serve", "--model", SMOL, "--tensor-parallel-size", "2", "--port", str(free_port())]) == 2

@@ -46,6 +46,7 @@ def trained(hybrid, tmp_path_factory):
     return folder / "drafter", target
 
 
+@pytest.mark.slow
 def test_the_bundled_drafters_config_is_recovered(tmp_path, capsys):
     weights = bare(BUNDLED_DRAFTER, tmp_path / "x.safetensors")
     (tmp_path / "prompts.txt").write_text("Write a Python function that reverses a list.\nWhy is the sea salty?\n")

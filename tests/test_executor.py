@@ -16,19 +16,22 @@ from serve_app.private_ray import started_ray
 with started_ray(log_to_driver=False, num_cpus=1):
     from tests.ray_driver import results
 
-    pathlib.Path(sys.argv[1]).write_text(json.dumps(results()))
+    pathlib.Path(sys.argv[1]).write_text(json.dumps(results(sys.argv[2:])))
 """
+
+
+def drive(folder, *cases):
+    subprocess.run([sys.executable, "-c", DRIVER, folder / "results.json", *cases], cwd=ROOT, check=True)
+    return json.loads((folder / "results.json").read_text())
 
 
 @pytest.fixture(scope="module")
 def driven(tmp_path_factory):
-    file = tmp_path_factory.mktemp("driver") / "results.json"
-    subprocess.run([sys.executable, "-c", DRIVER, file], cwd=ROOT, check=True)
-    return json.loads(file.read_text())
+    return drive(tmp_path_factory.mktemp("driver"), "mixed_paths", "stalls", "absent_rank")
 
 
-def test_trees_and_hidden_states_pass_by_ref_unopened(driven):
-    seen = driven["traffic"]
+def test_trees_and_hidden_states_pass_by_ref_unopened(tmp_path):
+    seen = drive(tmp_path, "traffic")["traffic"]
     assert seen["opened"] == [["verify[1]", "StepResult"]]
     passed = [pair for pair in seen["sent"] if pair[1] not in ("StepPlan", "NoneType")]
     assert passed == [["draft", "verify[0]"], ["verify", "draft[0]"]]
@@ -36,6 +39,7 @@ def test_trees_and_hidden_states_pass_by_ref_unopened(driven):
         assert rounds[: len(case["tokens_per_round"]["tree64"])] == case["tokens_per_round"]["tree64"]
 
 
+@pytest.mark.slow
 def test_the_compiled_graph_keeps_steps_in_order(driven):
     for results in driven["mixed_paths"]:
         for case, (tokens, rounds) in zip(CASES * 2, results, strict=True):
@@ -43,6 +47,7 @@ def test_the_compiled_graph_keeps_steps_in_order(driven):
             assert (tokens, rounds[: len(wanted)]) == (case["token_ids"], wanted)
 
 
+@pytest.mark.slow
 def test_a_hung_actor_ends_in_an_error_that_names_it(driven):
     results = driven["stalls"]
     assert {case: message.partition(" did not finish")[0] for case, (_, message) in results.items()} == {
@@ -55,6 +60,7 @@ def test_a_hung_actor_ends_in_an_error_that_names_it(driven):
         assert tokens == CASES[0]["token_ids"] and "NCCL_P2P_DISABLE=1" in message
 
 
+@pytest.mark.slow
 def test_a_rank_that_never_joins_is_named_and_no_rank_is_left(driven):
     message, ended = driven["absent_rank"]
     assert "target rank 1 did not finish joining" in message and "/dev/shm" in message and ended == 2

@@ -38,7 +38,9 @@ def files(packages):
 
 
 @pytest.mark.install
-@pytest.mark.parametrize(("source", "stop"), [("wheel", signal.SIGTERM), ("git", signal.SIGINT)])
+@pytest.mark.parametrize(
+    ("source", "stop"), [("wheel", signal.SIGTERM), pytest.param("git", signal.SIGINT, marks=pytest.mark.slow)]
+)
 def test_serves_from_an_installed_copy_then_drains_and_leaves_nothing_behind(tmp_path, source, stop):
     if source == "wheel":
         subprocess.run([sys.executable, "-m", "build", "-q", "--wheel", "--outdir", tmp_path, ROOT], check=True)

@@ -18,6 +18,7 @@ from .checkpoints import random_prompt
 from .servers import cluster, is_alive, talking_hybrid, titled, wait_for, words
 from .test_metrics import samples
 
+pytestmark = pytest.mark.slow
 SLOTS = 2
 ENDLESS = {"prompt": "t5", "max_tokens": 1000}
 

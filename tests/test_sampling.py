@@ -36,7 +36,9 @@ def p_value(counts, distribution):
     return chisquare(seen, wanted, sum_check=False).pvalue
 
 
-@pytest.mark.parametrize(("temperature", "top_k", "top_p"), [(1.0, 0, 1.0), (1.3, 5, 0.9)])
+@pytest.mark.parametrize(
+    ("temperature", "top_k", "top_p"), [pytest.param(1.0, 0, 1.0, marks=pytest.mark.slow), (1.3, 5, 0.9)]
+)
 def test_chi_square(temperature, top_k, top_p):
     each = [
         SamplingParams(max_tokens=3, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)

@@ -44,7 +44,15 @@ ONE_SIZE = "--tree-nodes=64 --max-num-seqs=1"  # every kernel, in fewer variants
 
 
 @pytest.mark.parametrize(
-    ("card", "flags"), [("sm_86", "--tensor-parallel-size=2"), ("sm_90", ONE_SIZE), ("sm_120", ONE_SIZE)]
+    ("card", "flags"),
+    [
+        ("sm_86", f"{ONE_SIZE} --tensor-parallel-size=2"),
+        ("sm_90", ONE_SIZE),
+        ("sm_120", ONE_SIZE),
+        pytest.param("sm_86", "--tensor-parallel-size=2", marks=pytest.mark.slow),
+        pytest.param("sm_90", "", marks=pytest.mark.slow),
+        pytest.param("sm_120", "", marks=pytest.mark.slow),
+    ],
 )
 def test_kernels_compile_and_fit_at_the_27b_sizes_and_none_is_left_for_a_request(card, flags):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}

@@ -53,7 +53,10 @@ def rank_main(config, rank, meeting_file):
     return run(config, Ranks.join(rank, config.tensor_parallel_size, torch.device("cpu"), meeting_file, 60))
 
 
-@pytest.mark.parametrize(("family", "size"), [("hybrid", 2), ("hybrid", 4), ("kimi", 2)])
+@pytest.mark.parametrize(
+    ("family", "size"),
+    [("hybrid", 2), pytest.param("hybrid", 4, marks=pytest.mark.slow), pytest.param("kimi", 2, marks=pytest.mark.slow)],
+)
 def test_ranks_agree_with_one(tiny, tmp_path, family, size):
     config = tiny(family).config(device="cpu")
     wanted, wanted_logprobs, _ = run(config, Ranks())
@@ -66,6 +69,7 @@ def test_ranks_agree_with_one(tiny, tmp_path, family, size):
             assert max(widths) == 6 < VOCABULARY // size
 
 
+@pytest.mark.slow
 def test_generate_runs_its_ranks_as_actors(tmp_path):
     prompts = write_prompts(tmp_path / "p", [case["prompt_token_ids"] for case in CASES])
     flags = [

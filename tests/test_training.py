@@ -123,6 +123,7 @@ def test_a_killed_run_resumes_to_the_same_weights(command, tmp_path, monkeypatch
     torch.testing.assert_close(weights(tmp_path / "parts"), weights(tmp_path / "whole"), atol=2e-3, rtol=0)
 
 
+@pytest.mark.slow
 def test_two_ray_train_workers_match_one(command, tmp_path):
     flags = "--steps 4 --device cpu"
     assert main(command("one", f"{flags} --accumulate 2")) == main(command("half", f"{flags} --batch-size 2")) == 0
