@@ -166,6 +166,7 @@ def test_a_tool_loop_through_messages(url):
         client.messages.create(model=SMOL, max_tokens=9, messages=[{"role": "user", "content": LONG}], stream=True)
 
 
+@pytest.mark.slow
 def test_a_schema_after_reasoning_gives_what_plain_decoding_gives(client):
     messages = [{"role": "user", "content": "Is Paris the capital of France?"}]
     tree, plain = (

@@ -37,14 +37,22 @@ def files(packages):
     }
 
 
+def wheel(folder):
+    subprocess.run([sys.executable, "-m", "build", "-q", "--wheel", "--outdir", folder, ROOT], check=True)
+    return next(folder.glob("*.whl"))
+
+
 @pytest.mark.install
-@pytest.mark.parametrize(
-    ("source", "stop"), [("wheel", signal.SIGTERM), pytest.param("git", signal.SIGINT, marks=pytest.mark.slow)]
-)
+def test_the_wheel_holds_every_file_of_the_packages(tmp_path):
+    wanted = files(ROOT) | files(ROOT / "kernels")
+    assert Path("serve_app/page.html") in wanted and files(install(wheel(tmp_path), tmp_path / "env")) == wanted
+
+
+@pytest.mark.slow
+@pytest.mark.install
+@pytest.mark.parametrize(("source", "stop"), [("wheel", signal.SIGTERM), ("git", signal.SIGINT)])
 def test_serves_from_an_installed_copy_then_drains_and_leaves_nothing_behind(tmp_path, source, stop):
-    if source == "wheel":
-        subprocess.run([sys.executable, "-m", "build", "-q", "--wheel", "--outdir", tmp_path, ROOT], check=True)
-    packages = install(next(tmp_path.glob("*.whl")) if source == "wheel" else f"git+file://{ROOT}", tmp_path / "env")
+    packages = install(wheel(tmp_path) if source == "wheel" else f"git+file://{ROOT}", tmp_path / "env")
     assert Path("coppice_kernels/fused/delta.py") in files(packages)
 
     (home := tmp_path / "home").mkdir()
