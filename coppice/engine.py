@@ -15,7 +15,8 @@ from .shapes import round_shapes
 from .tree_size import TreeSizer
 from .warm_up import time_rounds, warm_prefill
 
-_ROUNDS_TO_JUDGE, _USELESS_BELOW = 48, 1.15
+USELESS_BELOW = 1.15  # tokens a round
+_ROUNDS_TO_JUDGE = 48
 log = logging.getLogger(__name__)
 
 
@@ -86,7 +87,7 @@ class Engine:
         self._drafted += map(len, paths)
         if len(self._drafted) >= _ROUNDS_TO_JUDGE:
             mean, self._drafted = sum(self._drafted) / len(self._drafted), None
-            if mean < _USELESS_BELOW and self._executor.pair.config.load_format != "dummy":
+            if mean < USELESS_BELOW and self._executor.pair.config.load_format != "dummy":
                 log.warning(
                     "the drafter gives only %.2f tokens a round, so it is probably not this model's or has wrong taps; "
                     "the text is unaffected. Run `coppice doctor` with the same --model and --drafter",

@@ -17,7 +17,7 @@ import psutil
 
 from coppice import Engine, EngineConfig, SamplingParams, generate
 from coppice.pair import resolve
-from serve_app.private_ray import private_ray
+from serve_app.private_ray import started_ray
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -90,14 +90,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("trial", choices=trials)
     trial = trials[parser.parse_args().trial]
-    with private_ray():
-        import ray  # Ray reads its environment on import
-
-        ray.init(address="local", include_dashboard=False, num_cpus=4)
-        try:
-            trial()
-        finally:
-            ray.shutdown()
+    with started_ray(num_cpus=4):
+        trial()
 
 
 if __name__ == "__main__":

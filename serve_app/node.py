@@ -9,10 +9,9 @@ from pathlib import Path
 
 import psutil
 
-from coppice.doctor.host import within_limits
-
 from .private_ray import RAY_START, interrupt_on_signals, private_ray
 
+CGROUP = Path("/sys/fs/cgroup")
 GCS_PORT, DASHBOARD_PORT = 6379, 8265
 PORTS = {
     "node-manager-port": 6380,
@@ -25,6 +24,20 @@ PORTS = {
     "max-worker-port": 10199,
 }
 _MOST_STORE_BYTES, _LEAST_STORE_BYTES = 8 * 2**30, 2**29
+
+
+def _limit(path: Path) -> list[int]:
+    """A cgroup file's numbers; none if it is absent or says `max`."""
+    try:
+        return [int(word) for word in path.read_text().split()]
+    except (OSError, ValueError):
+        return []
+
+
+def within_limits(cgroup: Path, cpus: int, memory: int) -> tuple[int, int]:
+    if quota := _limit(cgroup / "cpu.max"):
+        cpus = min(cpus, max(quota[0] // quota[1], 1))
+    return cpus, min([memory, *_limit(cgroup / "memory.max")])
 
 
 def resources(cgroup: Path, cpus: int, memory: int, shared_memory: int) -> list[str]:
@@ -48,7 +61,7 @@ def main() -> int:
     if not (flags.token_file.is_file() and flags.token_file.read_text().strip()):
         parser.error(f"--token-file {flags.token_file} is missing or empty; copy it from the head")
     limits = resources(
-        Path("/sys/fs/cgroup"),
+        CGROUP,
         len(os.sched_getaffinity(0)),
         psutil.virtual_memory().total,
         psutil.disk_usage("/dev/shm").free,

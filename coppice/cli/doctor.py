@@ -34,6 +34,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=run)
 
 
+def _container() -> Host:
+    from serve_app.node import CGROUP, within_limits
+
+    host = this_host()
+    cpus, memory = within_limits(CGROUP, host.cpus, host.memory)
+    return host._replace(cpus=cpus, memory=memory)
+
+
 def _planned(host: Host, gpus: str | None) -> Host:
     if gpus is None:
         return host
@@ -74,7 +82,7 @@ def _on_one_gpu(pair: Pair, host: Host) -> Pair:
 
 
 def _examine(config: EngineConfig, flags: argparse.Namespace) -> Iterator[Finding]:
-    host, bare = this_host(), bare_weights(config.drafter, bool(flags.write)) if config.drafter else None
+    host, bare = _container(), bare_weights(config.drafter, bool(flags.write)) if config.drafter else None
     if bare and not flags.write:
         raise ConfigError(f"drafter {config.drafter} comes with no config.json; add --write DIR to have one measured")
     pair = resolve(replace(config, speculation="off") if bare else config)

@@ -1,6 +1,5 @@
 """Measuring a drafter against its target: a check of its taps, or a whole config for bare weights."""
 
-import json
 import logging
 import shutil
 from collections.abc import Iterator, Sequence
@@ -10,11 +9,13 @@ from typing import Any
 
 import torch
 
+from ..engine import USELESS_BELOW
 from ..errors import ConfigError
 from ..models.dflash import DFlash
 from ..models.drafter_spec import DrafterSpec, parse_drafter, read_drafter
 from ..pair import Pair
 from ..text import Tokenizer, has_tokenizer
+from ..train.export import head_fields, write_config
 from ..weights.config_file import ConfigFile
 from ..weights.hub import HEAD_FILE, SMALL_FILES, WEIGHT_FILES, fetch
 from ..weights.sources import Checkpoint, weight_files
@@ -24,7 +25,6 @@ from .probe import Probe
 from .race import Lead, Race
 from .search import Search, Taps, near_taps
 
-_USELESS = 1.15  # tokens a round
 _META = torch.device("meta")
 _NAMES = {"taps": "target_layer_ids", "rotation": "rope_theta", "sliding": "layer_types", "window": "sliding_window"}
 log = logging.getLogger(__name__)
@@ -68,7 +68,7 @@ def _write(output: Path, weights: Path, values: dict[str, Any]) -> Finding:
             if not copy.exists():
                 copy.parent.mkdir(exist_ok=True)
                 shutil.copyfile(source, copy.with_suffix(".partial")).replace(copy)
-        (output / "config.json").write_text(json.dumps(values, indent=2) + "\n")
+        write_config(output, values)
     except OSError as error:
         raise ConfigError(f"--write {output} cannot be written: {error}") from None
     return Finding("ok", "drafter", f"wrote {output}; serve with --drafter {output}")
@@ -76,7 +76,7 @@ def _write(output: Path, weights: Path, values: dict[str, Any]) -> Finding:
 
 def _acceptance(tokens: float, otherwise: str) -> Finding:
     text = f"a chain gets {tokens:.2f} tokens a round on the target's own answers"
-    if tokens < _USELESS:
+    if tokens < USELESS_BELOW:
         return Finding("problem", "acceptance", f"{text}; {otherwise}")
     return Finding("ok", "acceptance", text)
 
@@ -137,17 +137,15 @@ def _evidence(search: Search, guess: Guess) -> Iterator[Finding]:
 def repair(pair: Pair, weights: Path, prompts: Sequence[list[int]], output: Path) -> Iterator[Finding]:
     """`pair` has only the target."""
     check_output(output, weights)
-    sizes, model = (
-        read_sizes(weights, Checkpoint(weights, _META, torch.float32).shapes(), pair.target),
-        pair.config.model,
-    )
+    headers, model = Checkpoint(weights, _META, torch.float32), pair.config.model
+    sizes = read_sizes(weights, headers.shapes(), pair.target)
     specials = Tokenizer(model).special_ids if has_tokenizer(model) else []
 
     def spec(guess: Guess) -> DrafterSpec:
         return parse_drafter(ConfigFile(weights, config_values(sizes, guess)))
 
     guess = first_guess(sizes, pair.target, specials)
-    DFlash(Checkpoint(weights, _META, torch.float32), spec(guess))  # an unknown tensor fails before the target loads
+    DFlash(headers, spec(guess))  # an unknown tensor fails before the target loads
     names = ("num_hidden_layers", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim")
     yield Finding("ok", "sizes", ", ".join([*(f"{name} {sizes.values[name]}" for name in names), f"{sizes.taps} taps"]))
     probe = Probe(pair, prompts)
@@ -158,7 +156,7 @@ def repair(pair: Pair, weights: Path, prompts: Sequence[list[int]], output: Path
     values = config_values(sizes, guess)
     if (weights / HEAD_FILE).is_file():
         rank = Checkpoint(weights / HEAD_FILE, _META, torch.float32).shapes()["state"][0]
-        values["coppice_head"] = {"rank": rank, "candidates": 32, "copies": True, "noise": True}
+        values |= head_fields("full", rank)
         yield Finding("warning", "coppice_head", "not determined: it is assumed to come from `--head full`")
     yield _acceptance(probe.tokens_per_round(spec(guess)), "the weights may be for another target")
     yield _write(output, weights, values)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ..errors import ConfigError
 from ..models.spec import TargetSpec
-from ..train.export import even_taps
+from ..train.export import even_taps, fixed_fields
 
 
 class Rotation(NamedTuple):
@@ -56,23 +56,12 @@ def read_sizes(path: Path, shapes: Mapping[str, Sequence[int]], target: TargetSp
             f"drafter {path} has hidden_size {hidden} and the target has {target.stack.hidden_size}; "
             "set model to the target that it was trained for"
         )
-    values = {
-        "architectures": ["DFlashDraftModel"],
-        "model_type": "qwen3",
-        "coppice_format_version": 1,
-        "num_target_layers": len(target.stack.layers),
+    values = fixed_fields(target) | {
         "num_hidden_layers": len({name.split(".")[1] for name in shapes if name.startswith("layers.")}),
-        "vocab_size": target.stack.vocab_size,
-        "hidden_size": hidden,
         "intermediate_size": shape("layers.0.mlp.up_proj.weight")[0],
         "num_attention_heads": shape("layers.0.self_attn.q_proj.weight")[0] // head_dim,
         "num_key_value_heads": shape("layers.0.self_attn.k_proj.weight")[0] // head_dim,
         "head_dim": head_dim,
-        "hidden_act": "silu",
-        "attention_bias": False,
-        "rms_norm_eps": 1e-6,
-        "max_position_embeddings": target.max_positions,
-        "tie_word_embeddings": False,
     }
     if "d2t" in shapes:
         values["draft_vocab_size"] = shapes["d2t"][0]

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator
 from itertools import combinations
-from pathlib import Path
 from typing import NamedTuple
 
 import psutil
@@ -25,24 +24,12 @@ class Host(NamedTuple):
     unlinked: tuple[tuple[int, int], ...] | None = ()  # pairs of GPUs with no peer-to-peer access, if known
 
 
-def _limit(path: Path) -> list[int]:
-    """A cgroup file's numbers; none if it is absent or says `max`."""
-    try:
-        return [int(word) for word in path.read_text().split()]
-    except (OSError, ValueError):
-        return []
-
-
-def within_limits(cgroup: Path, cpus: int, memory: int) -> tuple[int, int]:
-    if quota := _limit(cgroup / "cpu.max"):
-        cpus = min(cpus, max(quota[0] // quota[1], 1))
-    return cpus, min([memory, *_limit(cgroup / "memory.max")])
-
-
 def this_host() -> Host:
+    """Before any cgroup limits."""
     gpus = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
     return Host(
-        *within_limits(Path("/sys/fs/cgroup"), len(os.sched_getaffinity(0)), psutil.virtual_memory().total),
+        len(os.sched_getaffinity(0)),
+        psutil.virtual_memory().total,
         psutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else 0,
         tuple(torch.cuda.get_device_properties(gpu).total_memory for gpu in gpus),
         tuple(pair for pair in combinations(gpus, 2) if not torch.cuda.can_device_access_peer(*pair)),

@@ -22,36 +22,36 @@ _RANK_BYTES = 3 * GIB // 2  # what a rank was seen to hold beyond the rest, NCCL
 _META = torch.device("meta")
 
 
-class _Process(NamedTuple):
+class _Tenant(NamedTuple):
     gpu: int
-    weights: int
-    reports: list[MemoryReport]
+    held: int  # weights, and CUDA's own memory if the worker has a process to itself
+    report: MemoryReport
 
 
-def weight_bytes(*modules: torch.nn.Module) -> int:
+def _weight_bytes(*modules: torch.nn.Module) -> int:
     return sum(parameter.nbytes for parameter in torch.nn.ModuleList(modules).parameters())
 
 
-def _processes(pair: Pair, drafter_gpu: int | None) -> Iterator[_Process]:
+def _tenants(pair: Pair, drafter_gpu: int | None) -> Iterator[_Tenant]:
     """`drafter_gpu` is that of the drafter's actor, if it has one."""
     pair, size = replace(pair, config=replace(pair.config, load_format="dummy")), pair.config.tensor_parallel_size
     target = TargetWorker(pair, _META, Ranks(0, size))
-    weights = weight_bytes(target.model) + _RANK_BYTES * (size > 1)
-    yield from (_Process(rank, weights, [target.memory()]) for rank in range(size))
+    held, report = _weight_bytes(target.model) + _CONTEXT_BYTES + _RANK_BYTES * (size > 1), target.memory()
+    yield from (_Tenant(rank, held, report) for rank in range(size))
     if pair.drafter:
         shared = drafter_gpu is None and size == 1
         drafter = load_drafter(pair, _META, target.model.vocabulary if shared else None)
-        weights = weight_bytes(drafter.model, *[drafter.vocabulary] * (not shared))
-        yield _Process(drafter_gpu or 0, weights - _CONTEXT_BYTES * (drafter_gpu is None), [drafter.memory()])
+        weights = _weight_bytes(drafter.model, *[drafter.vocabulary] * (not shared))
+        yield _Tenant(drafter_gpu or 0, weights + _CONTEXT_BYTES * (drafter_gpu is not None), drafter.memory())
 
 
 def check_memory(pair: Pair, gpus: Sequence[int], drafter_gpu: int | None) -> Iterator[Finding]:
     """`gpus` are the cards' bytes, rank 0's first."""
     config, held, working = pair.config, Counter[int](), Counter[int]()
-    processes = list(_processes(pair, drafter_gpu))
-    for process in processes:
-        held[process.gpu] += process.weights + _CONTEXT_BYTES
-        working[process.gpu] += sum(report.working_bytes for report in process.reports)
+    tenants = list(_tenants(pair, drafter_gpu))
+    for tenant in tenants:
+        held[tenant.gpu] += tenant.held
+        working[tenant.gpu] += tenant.report.working_bytes
     spare = {gpu: int(gpus[gpu] * config.gpu_memory_utilization) - held[gpu] for gpu in held}
     for gpu, room in spare.items():
         text = (
@@ -65,7 +65,7 @@ def check_memory(pair: Pair, gpus: Sequence[int], drafter_gpu: int | None) -> It
             yield Finding("problem", f"GPU {gpu}", f"{text}; {fix}")
     if any(room <= working[gpu] for gpu, room in spare.items()):
         return
-    reports = [r._replace(device=str(p.gpu), spare_bytes=spare[p.gpu]) for p in processes for r in p.reports]
+    reports = [tenant.report._replace(device=str(tenant.gpu), spare_bytes=spare[tenant.gpu]) for tenant in tenants]
     try:
         size = size_cache(pair, reports)
     except ConfigError as error:

@@ -32,7 +32,7 @@ def near_taps(taps: Taps, layers: int) -> list[Taps]:
 
 class Search:
     def __init__(self, probe: Probe, spec: Callable[[Guess], DrafterSpec], specials: Sequence[int]) -> None:
-        self._probe, self._spec, self._specials = probe, spec, specials
+        self._probe, self._spec = probe, spec
         self._race = Race[Guess](lambda guess, sample: probe.losses(spec(guess), sample), probe.samples)
         self._long_race = Race[Guess](lambda guess, sample: probe.losses(spec(guess), sample, True), _LONG_SAMPLES)
         self._masks = [*specials, *(guess.mask_token_id for _, guess in RELEASES)]

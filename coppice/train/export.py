@@ -19,45 +19,49 @@ def even_taps(layers: int, count: int) -> list[int]:
     return [round(first + i * (last - first) / max(count - 1, 1)) for i in range(count)]
 
 
-def drafter_config(config: TrainConfig, target: TargetSpec, mask_token_id: int) -> dict[str, Any]:
-    stack, attention = target.stack, target.stack.attention
+def fixed_fields(target: TargetSpec) -> dict[str, Any]:
+    """The part of config.json that is the same for every plain drafter of this target."""
     return {
         "architectures": ["DFlashDraftModel"],
         "model_type": "qwen3",
         "coppice_format_version": 1,
+        "num_target_layers": len(target.stack.layers),
+        "vocab_size": target.stack.vocab_size,
+        "hidden_size": target.stack.hidden_size,
+        "hidden_act": "silu",
+        "attention_bias": False,
+        "rms_norm_eps": 1e-6,
+        "max_position_embeddings": target.max_positions,
+        "tie_word_embeddings": False,
+    }
+
+
+def drafter_config(config: TrainConfig, target: TargetSpec, mask_token_id: int) -> dict[str, Any]:
+    stack, attention = target.stack, target.stack.attention
+    return fixed_fields(target) | {
         "dflash_config": {
             "mask_token_id": mask_token_id,
             "target_layer_ids": list(config.taps or sorted(set(even_taps(len(stack.layers), 5)))),
         },
         "block_size": config.block_size,
-        "num_target_layers": len(stack.layers),
         "num_hidden_layers": config.layers,
         "layer_types": ["full_attention"] * config.layers,
-        "vocab_size": stack.vocab_size,
-        "hidden_size": stack.hidden_size,
         "intermediate_size": stack.mlp_size or 3 * stack.hidden_size,
         "num_attention_heads": attention.heads,
         "num_key_value_heads": math.gcd(attention.heads, 8) if attention.latent else attention.kv_heads,
         "head_dim": attention.latent.value_dim if attention.latent else attention.head_dim,
-        "hidden_act": "silu",
-        "attention_bias": False,
-        "rms_norm_eps": 1e-6,
         "rope_theta": attention.rope["rope_theta"],
-        "max_position_embeddings": target.max_positions,
-        "tie_word_embeddings": False,
         "dtype": "bfloat16",
     }
 
 
+def head_fields(kind: str, rank: int) -> dict[str, Any]:
+    return {"coppice_head": {"rank": rank, "candidates": 32, "copies": kind != "parent", "noise": kind == "full"}}
+
+
 def with_head(config: TrainConfig, values: dict[str, Any]) -> dict[str, Any]:
     values = {name: value for name, value in values.items() if name != "coppice_head"} | {"coppice_format_version": 1}
-    head = {
-        "rank": config.head_rank,
-        "candidates": 32,
-        "copies": config.head != "parent",
-        "noise": config.head == "full",
-    }
-    return values if config.head == "none" else values | {"coppice_head": head}
+    return values if config.head == "none" else values | head_fields(config.head, config.head_rank)
 
 
 def write_config(folder: Path, values: dict[str, Any]) -> None:

@@ -84,11 +84,11 @@ class Template:
         shared = bisect_left(range(len(history)), True, key=lambda last: not text.startswith(history[: last + 1]))
         return text[:shared], text[shared:]
 
-    def _turn(self, chat: Conversation, text: str) -> str:
+    def _turn(self, chat: Conversation, text: str) -> str | None:
         """Within a tool loop, the text since the user last spoke. Their next message strips the reasoning from it."""
         roles = [message["role"] for message in chat.messages]
         if THINK_END not in self._source or "user" not in roles or roles[-1] != "tool":
-            return text
+            return None
         asked = chat.messages[: len(roles) - roles[::-1].index("user")]
         return text.removeprefix(self._render(replace(chat, messages=asked, ending="header"))[0])
 
@@ -124,12 +124,13 @@ class Template:
             start == "reasoning",
             partial(self.tokenizer.encode, add_special_tokens=False, field="messages"),
         )
-        token_ids, turn = encode(text := history + header), self._turn(chat, history + header)
+        text = history + header
+        token_ids, turn = encode(text), self._turn(chat, text)
         parser = partial(Parser, start, self._form or "json", tools, not several)
         return Prompt(
             token_ids,
             stable_tokens=max(len(token_ids) - len(encode(header)), 0),
-            turn_start=max(len(token_ids) - len(encode(turn)), 0) if turn != text else 0,
+            turn_start=0 if turn is None else max(len(token_ids) - len(encode(turn)), 0),
             grammar=grammar.text(alternatives, thinks) if alternatives else None,
             grammar_field="tools" if chat.schema is None or chat.tool_choice == "required" else "response_format",
             reasoning_end=THINK_END if thinks else None,
