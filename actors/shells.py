@@ -19,7 +19,6 @@ from coppice.pair import Pair
 from .wire import Packed, pack_features, pack_tree, unpack_features, unpack_tree
 
 _MOST_THREADS = 16
-_MOST_CPU_KERNELS = 192  # oneDNN keeps one for each shape of product, and so for each prompt length, by default 1,024
 log = logging.getLogger(__name__)
 
 
@@ -32,8 +31,6 @@ class _Shell:
         if self.device.type == "cpu":
             if ray.get_gpu_ids():
                 log.warning("Ray assigned a GPU, but torch %s cannot use it; running on CPU", torch.__version__)
-            for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # the second is torch's own cache
-                os.environ.setdefault(name, str(_MOST_CPU_KERNELS))
             here = ray.get_runtime_context().get_node_id()
             cpus = next(node["Resources"].get("CPU", 1) for node in ray.nodes() if node["NodeID"] == here)
             torch.set_num_threads(min(max(int(cpus) // config.tensor_parallel_size, 1), _MOST_THREADS))  # Ray sets 1

@@ -1,5 +1,6 @@
 """Matrix products with stored weights, quantised or not."""
 
+import os
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
@@ -12,6 +13,8 @@ from coppice_kernels.packing import TILE, Packed, pack, unpack
 
 from ..weights.formats import Codes
 from ..weights.sources import Part, Weights
+
+_MOST_CPU_KERNELS = 192  # oneDNN keeps one for each shape of product, and so for each prompt length, by default 1,024
 
 
 def frozen(tensor: Tensor) -> nn.Parameter:
@@ -31,6 +34,8 @@ class Dense(nn.Module):
         if weight.is_cuda and not (keep or self.thin):
             weight.data = weight.T.contiguous().T  # by input: all thread blocks then stream the same rows together
         elif weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+            for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # the second is torch's own cache
+                os.environ.setdefault(name, str(_MOST_CPU_KERNELS))
             self._plain = weight.data if keep else None
             self.weight = frozen(torch.ops.mkldnn._reorder_linear_weight(weight, 16))  # BLAS repacks on every call
 
