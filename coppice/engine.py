@@ -13,7 +13,7 @@ from .request import Delta, Request, RequestLimits
 from .scheduler import Scheduler, Step
 from .shapes import round_shapes
 from .tree_size import TreeSizer
-from .warm_up import time_rounds, warm_prefill
+from .warm_up import time_prefills, time_rounds, warm_prefill
 
 USELESS_BELOW = 1.15  # tokens a round
 _ROUNDS_TO_JUDGE = 48
@@ -35,7 +35,8 @@ class Engine:
         )
         warm_prefill(executor)
         self._sizer = sizer = TreeSizer(shapes, time_rounds(executor, shapes) if len(shapes.choices) > 1 else {})
-        self._scheduler = Scheduler(pair, self.limits, executor.size.pages, shapes, sizer)
+        prefills = time_prefills(executor, shapes)
+        self._scheduler = Scheduler(pair, self.limits, executor.size.pages, shapes, sizer, prefills)
         self._in_flight: deque[tuple[Step, PendingResult]] = deque()
         self._round_ended: float | None = None  # set only while rounds follow each other
         self._drafted: list[int] | None = []  # the tokens of the first rounds with a draft

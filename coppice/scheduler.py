@@ -2,6 +2,7 @@
 
 import secrets
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from coppice_kernels.layouts import PAGE_SIZE
 from .messages import Admission, Details, Grant, Span, StepPlan, StepResult
 from .pages import Keys, Pages
 from .pair import Pair
+from .prefill_costs import PrefillCosts
 from .request import Delta, FinishReason, Request, RequestLimits, Tree
 from .shapes import Shapes
 from .tree_size import TreeSizer
@@ -54,10 +56,25 @@ def _pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_SIZE)
 
 
+def _apart(step: Step) -> Iterator[Step]:
+    """A prefill as one step for each span."""
+    admissions, grants, spans = step.plan.admissions, step.plan.grants, step.plan.spans
+    for span, seat in zip(spans, step.seats, strict=True):
+        plan = StepPlan(
+            tuple(admission for admission in admissions if admission.slot == span.slot),
+            tuple(grant for grant in grants if grant.slot == span.slot),
+            (span,),
+            step.plan.save if span is spans[-1] else None,
+        )
+        yield Step(plan, [seat])
+
+
 class Scheduler:
     """Plans may run ahead of results. Steps execute in order, so a freed slot or page can be reused at once."""
 
-    def __init__(self, pair: Pair, limits: RequestLimits, pages: int, shapes: Shapes, sizer: TreeSizer) -> None:
+    def __init__(
+        self, pair: Pair, limits: RequestLimits, pages: int, shapes: Shapes, sizer: TreeSizer, prefills: PrefillCosts
+    ) -> None:
         self._pair, self._limits, self._shapes, self._sizer = pair, limits, shapes, sizer
         self._pages = Pages(pages, pair.snapshot_slots if pair.target.stack.delta else None)
         self._free_slots = list(reversed(range(pair.config.max_num_seqs)))
@@ -65,7 +82,8 @@ class Scheduler:
         self._seats: dict[str, _Seat] = {}  # oldest first
         self._ids: set[str] = set()
         self._rounds = self._preemptions = 0
-        self._prefilled_last = False
+        self._prefilled_last, self._prefills = False, prefills
+        self._planned: deque[Step] = deque()  # these run even for removed requests, whose pages others may now find
 
     def __contains__(self, request_id: str) -> bool:
         return request_id in self._ids
@@ -101,10 +119,15 @@ class Scheduler:
 
     def plan(self) -> Step | None:
         """Prefills and rounds take turns, so that a long prompt stalls other streams for one chunk at a time."""
+        if self._planned:
+            return self._planned.popleft()
         turns = (self._round, self._prefill) if self._prefilled_last else (self._prefill, self._round)
         step = turns[0]() or turns[1]()
         if step:
             self._prefilled_last = bool(step.plan.spans)
+            if step.plan.spans[1:] and self._prefills.sooner_apart(step.plan.spans):
+                step, *rest = _apart(step)
+                self._planned += rest
         return step
 
     def record(self, step: Step, result: StepResult) -> list[Delta]:

@@ -1,4 +1,4 @@
-"""Steps run at start-up, so that no request waits for a compiler and tree sizes have measured costs."""
+"""Steps run at start-up, so that no request waits for a compiler and the scheduler has measured costs."""
 
 import math
 import time
@@ -10,6 +10,7 @@ from coppice_kernels.layouts import PAGE_SIZE
 from .executor import Executor
 from .messages import Admission, CacheSize, Grant, Span, StepPlan
 from .pair import Pair
+from .prefill_costs import PrefillCosts
 from .request import SamplingParams
 from .shapes import Shapes
 
@@ -34,7 +35,7 @@ def warm_prefill(executor: Executor) -> None:
             executor.submit(plan)()
 
 
-def _time_round(executor: Executor, plan: StepPlan) -> float:
+def _time_step(executor: Executor, plan: StepPlan) -> float:
     """Paced as the engine paces it, so that the transport's cost is included."""
     timed = _TIMED_ROUNDS if executor.on_gpu else 1
     pending = deque(executor.submit(plan) for _ in range(executor.lookahead))
@@ -46,6 +47,24 @@ def _time_round(executor: Executor, plan: StepPlan) -> float:
     for result in pending:
         result()
     return (ends[-1] - ends[0]) / timed
+
+
+def time_prefills(executor: Executor, shapes: Shapes) -> PrefillCosts:
+    config = executor.pair.config
+    if not shapes.prefills or min(config.max_num_seqs, config.max_num_batched_tokens) < 2:
+        return PrefillCosts({}, 0)
+
+    def seconds(*lengths: int) -> float:
+        plan = StepPlan(
+            admissions=tuple(Admission(slot, SamplingParams(), 0, frozenset(), 1) for slot in range(len(lengths))),
+            grants=tuple(Grant(slot, 0, [0] * -(-length // PAGE_SIZE)) for slot, length in enumerate(lengths)),
+            spans=tuple(Span(slot, 0, [0] * length, last=True) for slot, length in enumerate(lengths)),
+        )
+        return _time_step(executor, plan)
+
+    longest = min(config.max_num_batched_tokens, executor.size.max_model_len)
+    alone = {rows: seconds(min(rows, longest)) for rows in shapes.prefills}
+    return PrefillCosts(alone, min(seconds(1, 1), seconds(1, 1)))
 
 
 def _seat_strangers(executor: Executor) -> None:
@@ -69,7 +88,7 @@ def time_rounds(executor: Executor, shapes: Shapes) -> dict[tuple[int, int], flo
     seconds = dict.fromkeys(shapes, math.inf)
     _seat_strangers(executor)
     for batch, nodes in (*shapes, *shapes):
-        taken = _time_round(executor, StepPlan(slots=tuple(range(batch)), nodes=nodes))
+        taken = _time_step(executor, StepPlan(slots=tuple(range(batch)), nodes=nodes))
         for other in seconds:
             if other[0] == batch and other[1] <= nodes:
                 seconds[other] = min(seconds[other], taken)

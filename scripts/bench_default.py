@@ -114,7 +114,7 @@ def streams(config: EngineConfig, sets: PromptSets) -> None:
         engine = Engine(replace(config, tree_nodes=nodes, max_num_seqs=max(speeds), max_model_len=1024))
         for count, row in speeds.items():
             for _ in range(2):
-                row[str(nodes)] = engine_speed(engine, list(islice(cycle(mixed), max(24, 6 * count))), count)
+                row[str(nodes)] = engine_speed(engine, list(islice(cycle(mixed), max(48, 12 * count))), count)
     for count, row in speeds.items():
         report(streams=count, **row, auto_over_best_fixed=round(row["auto"] / max(list(row.values())[1:]), 3))
 

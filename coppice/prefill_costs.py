@@ -1,0 +1,18 @@
+"""Whether a few short prompts are sooner read in one step or in a step each."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from .messages import Span
+
+
+class PrefillCosts(NamedTuple):
+    """Only a lone span has a CUDA graph. Several are launched kernel by kernel, slowly even when short."""
+
+    alone: Mapping[int, float]  # seconds for a lone span of up to so many tokens, rising
+    together: float  # the least that a step of several takes
+
+    def sooner_apart(self, spans: Sequence[Span]) -> bool:
+        each = (next((s for rows, s in self.alone.items() if rows >= len(span.tokens)), math.inf) for span in spans)
+        return sum(each) < self.together
