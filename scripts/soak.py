@@ -175,7 +175,7 @@ def soak(flags: argparse.Namespace, folder: Path) -> list[str]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", choices=("hybrid", "parity"), default="hybrid", help="parity accepts long paths")
+    parser.add_argument("--model", choices=("hybrid", "parity"), default="hybrid", help="which tiny pair to serve")
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--ranks", type=int, default=1)
