@@ -106,16 +106,18 @@ def peer(config: EngineConfig, sets: PromptSets) -> None:
 def streams(config: EngineConfig, sets: PromptSets) -> None:
     """Tokens per second with `auto` and with each fixed size, as the load grows.
 
-    Each run is the second of two, since the first engine in a process also pays for loading cuBLAS's kernels.
+    The engines take turns, so that a busy spell of the host hits them alike. Each figure is the median of three runs,
+    after one to warm up.
     """
     mixed = [prompt for group in zip(*sets.values(), strict=False) for prompt in group]
-    speeds: dict[int, dict[str, float]] = {count: {} for count in (1, 4, 16, 64)}
-    for nodes in ("auto", 8, 16, 32, 64, 128):
-        engine = Engine(replace(config, tree_nodes=nodes, max_num_seqs=max(speeds), max_model_len=1024))
-        for count, row in speeds.items():
-            for _ in range(2):
-                row[str(nodes)] = engine_speed(engine, list(islice(cycle(mixed), max(48, 12 * count))), count)
-    for count, row in speeds.items():
+    engines = {
+        str(nodes): Engine(replace(config, tree_nodes=nodes, max_num_seqs=64, max_model_len=1024))
+        for nodes in ("auto", 8, 16, 32, 64, 128)
+    }
+    for count in (1, 4, 16, 64):
+        prompts = list(islice(cycle(mixed), max(24, 8 * count)))
+        runs = [{name: engine_speed(engine, prompts, count) for name, engine in engines.items()} for _ in range(4)]
+        row = {name: median(run[name] for run in runs[1:]) for name in engines}
         report(streams=count, **row, auto_over_best_fixed=round(row["auto"] / max(list(row.values())[1:]), 3))
 
 
