@@ -10,6 +10,7 @@ from coppice.config import ServerConfig
 from coppice.errors import ConfigError
 from coppice.pair import resolve
 from coppice.text import Tokenizer
+from coppice.train.conversations import check_log
 
 IMPORT_PATH = "serve_app.deployments:build"
 
@@ -33,4 +34,6 @@ def check_file(path: Path) -> list[ServerConfig]:
         configs.append(config := ServerConfig.from_mapping(application.args))
         resolve(config)
         Tokenizer(config.model, config.chat_template)
+        if config.log_conversations:
+            check_log(config.log_conversations)
     return configs

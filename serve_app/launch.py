@@ -16,7 +16,7 @@ from coppice.config import ServerConfig
 from coppice.devices import choose_device
 from coppice.pair import check_weights, resolve
 from coppice.text import Tokenizer
-from coppice.train.conversations import ConversationLog
+from coppice.train.conversations import check_log
 
 from .private_ray import started_ray
 
@@ -87,7 +87,7 @@ def serve_forever(config: ServerConfig, host: str, port: int) -> None:
     check_weights(resolve(config))
     Tokenizer(config.model, config.chat_template)
     if config.log_conversations:
-        ConversationLog(config.log_conversations)
+        check_log(config.log_conversations)
     log.info("starting Ray and loading %s", config.served_model_name)
     with suppress(KeyboardInterrupt), started_ray():
         from ray import serve

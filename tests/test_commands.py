@@ -95,6 +95,7 @@ def test_bench_rounds_forces_the_accepted_length(hybrid, capsys):
         ("port: 8000", "port: [", "cannot be read as YAML"),
         ("port: 8000", "port: web", "http_options.port"),
         ("speculation: tree", "tensor_parallel_size: 2", "these do: 1, 3"),
+        ("speculation: tree", "log_conversations: /no/such/folder/log", "log_conversations is /no/such/folder/log"),
     ],
 )
 def test_doctor_checks_a_config_file(tmp_path, capsys, old, new, message):

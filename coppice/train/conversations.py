@@ -8,6 +8,7 @@ from functools import cache, partial
 from itertools import takewhile
 from operator import eq
 from pathlib import Path
+from tempfile import TemporaryFile
 
 import numpy as np
 
@@ -22,15 +23,21 @@ _MARK, _FORMAT_VERSION = "coppice_log_version", 1
 log = logging.getLogger(__name__)
 
 
+def check_log(path: str) -> None:
+    """It makes no file, since that would belong to whoever ran the check and not to the server."""
+    try:
+        with open(path, "a+b") if os.path.exists(path) else TemporaryFile(dir=Path(path).parent):
+            pass
+    except OSError as error:
+        raise ConfigError(f"log_conversations is {path}, which cannot be written: {error.strerror}") from None
+
+
 class ConversationLog:
     """One JSON line for each answer, as token ids, so that tools and reasoning are exactly what the model saw."""
 
     def __init__(self, path: str) -> None:
+        check_log(path)
         self._path = path
-        try:
-            self._append(b"")
-        except OSError as error:
-            raise ConfigError(f"log_conversations is {path}, which cannot be written: {error.strerror}") from None
 
     def _append(self, line: bytes) -> None:
         """Opened each time, so that the file can be moved away. A line that a kill or a full disk cut is ended."""
