@@ -1,6 +1,5 @@
 """Matrix products with stored weights, quantised or not."""
 
-import os
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
@@ -14,11 +13,21 @@ from coppice_kernels.packing import TILE, Packed, pack, unpack
 from ..weights.formats import Codes
 from ..weights.sources import Part, Weights
 
-_MOST_CPU_KERNELS = 192  # oneDNN keeps one for each shape of product, and so for each prompt length, by default 1,024
+_MOST_CPU_ROWS = 128
 
 
 def frozen(tensor: Tensor) -> nn.Parameter:
     return nn.Parameter(tensor, requires_grad=False)
+
+
+def _cpu_product(x: Tensor, weight: Tensor) -> Tensor:
+    """oneDNN builds and keeps a kernel for each number of rows, so it is shown only a few such numbers."""
+    rows = len(x)
+    if rows > _MOST_CPU_ROWS:
+        return torch.cat([_cpu_product(part, weight) for part in x.split(_MOST_CPU_ROWS)])
+    if padding := -rows % (1 if rows <= 4 else 4 if rows <= 32 else 16):
+        x = F.pad(x, (0, 0, 0, padding))
+    return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")[:rows]
 
 
 class Dense(nn.Module):
@@ -34,8 +43,6 @@ class Dense(nn.Module):
         if weight.is_cuda and not (keep or self.thin):
             weight.data = weight.T.contiguous().T  # by input: all thread blocks then stream the same rows together
         elif weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available():
-            for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # the second is torch's own cache
-                os.environ.setdefault(name, str(_MOST_CPU_KERNELS))
             self._plain = weight.data if keep else None
             self.weight = frozen(torch.ops.mkldnn._reorder_linear_weight(weight, 16))  # BLAS repacks on every call
 
@@ -44,7 +51,7 @@ class Dense(nn.Module):
 
     def forward(self, ops: Ops, x: Tensor, first: int = 0) -> Tensor:
         if self.weight.is_mkldnn:
-            return torch.ops.mkldnn._linear_pointwise(x, self.weight, None, "none", [], "")[:, first:]
+            return _cpu_product(x, self.weight)[:, first:]
         if self.thin:
             return ops.thin_product(x, self.weight)[:, first:]
         return F.linear(x, self.weight[first:] if first else self.weight)
