@@ -1,6 +1,6 @@
 """Many clients against `coppice serve`, with hang-ups, preemption and lost actors: `python -m scripts.soak`.
 
-It uses one of the tests' tiny models on CPU in float32, and needs the `dev` extra. It fails unless every finished
+It uses one of the tests' tiny models in float32, and needs the `dev` extra. It fails unless every finished
 answer is the one that plain decoding gives alone, every page and slot comes back, and memory is flat.
 """
 
@@ -14,7 +14,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +28,7 @@ from tests.checkpoints import PARITY
 from tests.servers import free_port, is_alive, running, talking_hybrid, titled
 
 SLOTS, PAGES = 12, 20
-FLAGS = f"--device=cpu --tree-nodes=8 --max-num-seqs={SLOTS} --num-gpu-blocks-override={PAGES} --step-timeout=30"
+FLAGS = f"--dtype=float32 --tree-nodes=8 --max-num-seqs={SLOTS} --num-gpu-blocks-override={PAGES} --step-timeout=30"
 FAULTS = {  # by the share of requests done
     0.08: ("DrafterActor", signal.SIGKILL),
     0.16: ("TargetActor", signal.SIGKILL),
@@ -69,6 +69,12 @@ def make_cases(count: int, vocabulary: int, rng: random.Random) -> Iterator[Case
         chunks = rng.randint(1, 8) if extras["stream"] and rng.random() < 0.08 else None
         prompt = tokens(40, 60) if growing else (rng.choice(openings) if rng.random() < 0.6 else []) + tokens(1, 80)
         yield Case(prompt, sampling, extras, patience, chunks)
+
+
+def gpu_bytes(flags: argparse.Namespace) -> int:
+    """What all processes hold, as the driver counts it."""
+    free, total = torch.cuda.mem_get_info() if flags.device == "cuda" else (0, 0)
+    return total - free
 
 
 async def ask(client: httpx.AsyncClient, case: Case) -> str | None:
@@ -123,12 +129,13 @@ async def load(url: str, server: psutil.Process, cases: list[Case], flags: argpa
             await asyncio.sleep(1)
         for share in (SETTLED, 1):
             await reach(share)
-            memory.append({title: sum(p.memory_full_info().uss for p in processes(title)) for title in TITLES})
+            sizes = {title: sum(p.memory_full_info().uss for p in processes(title)) for title in TITLES}
+            memory.append(sizes | {"GPU": gpu_bytes(flags)})
 
     async with httpx.AsyncClient(base_url=url, timeout=400, limits=httpx.Limits(max_connections=None)) as client:
         await asyncio.gather(meddle(), *(work() for _ in range(flags.clients)))
         await asyncio.sleep(3)  # for the last hang-ups to arrive
-        megabytes = {title: [round(sizes[title] / 2**20, 1) for sizes in memory] for title in TITLES}
+        megabytes = {title: [round(sizes[title] / 2**20, 1) for sizes in memory] for title in memory[0]}
         return {"health": await health(), "memory_mib": megabytes, "processes": [len(processes(t)) for t in TITLES]}
 
 
@@ -136,14 +143,17 @@ def soak(flags: argparse.Namespace, folder: Path) -> list[str]:
     if flags.model == "hybrid":
         talking_hybrid(folder)
     target, drafter = (str((folder if flags.model == "hybrid" else PARITY) / name) for name in ("target", "drafter"))
-    engine = Engine(EngineConfig(model=target, speculation="off", device="cpu", enable_prefix_caching=False))
+    plain = EngineConfig(model=target, speculation="off", dtype="float32", enable_prefix_caching=False)
+    engine = Engine(replace(plain, device=flags.device))
     cases, port = list(make_cases(flags.requests, engine.limits.vocab_size, random.Random(flags.seed))), free_port()
     command = [sys.executable, "-m", "coppice", "serve", f"--model={target}", f"--drafter={drafter}", f"--port={port}"]
-    command += [*FLAGS.split(), f"--tensor-parallel-size={flags.ranks}"]
+    command += [*FLAGS.split(), f"--tensor-parallel-size={flags.ranks}", f"--device={flags.device}"]
+    before = gpu_bytes(flags)
     with running(command, folder / "log", "is serving") as process:
         server, began = psutil.Process(process.pid), time.monotonic()
         report = asyncio.run(load(f"http://127.0.0.1:{port}", server, cases, flags))
         report["seconds"], family = round(time.monotonic() - began), server.children(recursive=True)
+    report["gpu_mib_left"] = (gpu_bytes(flags) - before) / 2**20
     log = (folder / "log").read_text()
     report["log_lines"] = log.count("\n")
     lines = [line for line in log.splitlines() if " finish=" in line]
@@ -168,6 +178,7 @@ def soak(flags: argparse.Namespace, folder: Path) -> list[str]:
         "the log does not name one hung rank": len(report["blamed"]) == 1 and " and " not in report["blamed"][0],
         "a replaced replica left a process": report["processes"] == [1, 1, 1, 1, flags.ranks],
         "memory grew": all(last <= first * (1 + MOST_GROWTH) for first, last in report["memory_mib"].values()),
+        "GPU memory outlived the server": report["gpu_mib_left"] <= 0,
         "a process outlived the server": not any(is_alive(member.pid) for member in family),
     }
     return wrong + [fault for fault, holds in checks.items() if not holds]
@@ -176,6 +187,7 @@ def soak(flags: argparse.Namespace, folder: Path) -> list[str]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=("hybrid", "parity"), default="hybrid", help="which tiny pair to serve")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="cuda needs a GPU to itself")
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--ranks", type=int, default=1)
