@@ -9,6 +9,7 @@ from queue import SimpleQueue
 
 from coppice import Delta, Engine, Request, RequestError
 
+_PAUSE_FOR_EACH_OTHER, _LONGEST_PAUSE = 0.002, 0.1
 log = logging.getLogger(__name__)
 
 
@@ -23,6 +24,20 @@ async def one_by_one(batches: AsyncGenerator[list[Delta], None]) -> AsyncGenerat
                 yield delta
 
 
+class _Stream:
+    def __init__(self) -> None:
+        self._items: asyncio.Queue[Delta | Exception] = asyncio.Queue()
+        self.ended: asyncio.Future[None] = asyncio.Future()
+
+    def put(self, item: Delta | Exception) -> None:
+        self._items.put_nowait(item)
+        if (isinstance(item, Exception) or item.finish_reason) and not self.ended.done():
+            self.ended.set_result(None)
+
+    async def take(self) -> list[Delta | Exception]:
+        return [await self._items.get(), *(self._items.get_nowait() for _ in range(self._items.qsize()))]
+
+
 class EngineLoop:
     """Make and use it on one event loop."""
 
@@ -30,7 +45,8 @@ class EngineLoop:
         self.engine = engine
         self._failure: str | None = None
         self._inbox: SimpleQueue[Request | str] = SimpleQueue()  # a request to add, or an id to abort
-        self._streams: dict[str, asyncio.Queue[Delta | Exception]] = {}
+        self._streams: dict[str, _Stream] = {}
+        self._flowing: set[str] = set()  # the requests that have had tokens
         self._events = asyncio.get_running_loop()
         threading.Thread(target=self._run, name="engine", daemon=True).start()
 
@@ -43,24 +59,32 @@ class EngineLoop:
         return one_by_one(self.batches(request))
 
     async def batches(self, request: Request) -> AsyncGenerator[list[Delta], None]:
-        """`generate`, with the deltas that pile up behind a slow reader in one list."""
+        """`generate`, with the deltas that have piled up in one list.
+
+        A list costs the ingress about a millisecond whatever its length, so many streams send fewer and longer ones.
+        A request's first list and its last are never held back.
+        """
         if request.sampling.constrained:  # compiled now, so that the engine's thread finds the grammar ready
             await asyncio.to_thread(self.engine.limits.check, request)
         self.check()
         if request.id in self._streams:
             raise RequestError("id", f"{request.id!r} is in use; give each request its own")
-        stream = self._streams[request.id] = asyncio.Queue()
+        stream = self._streams[request.id] = _Stream()
         self._inbox.put(request)
         try:
             while True:
-                items = [await stream.get(), *(stream.get_nowait() for _ in range(stream.qsize()))]
+                items = await stream.take()
                 if deltas := [item for item in items if isinstance(item, Delta)]:
                     yield deltas
                     if deltas[-1].finish_reason:
                         return
                 if isinstance(items[-1], Exception):
                     raise items[-1]
+                self._flowing.add(request.id)
+                if others := len(self._flowing) - 1:
+                    await asyncio.wait([stream.ended], timeout=min(others * _PAUSE_FOR_EACH_OTHER, _LONGEST_PAUSE))
         finally:
+            self._flowing.discard(request.id)
             del self._streams[request.id]
             self._inbox.put(request.id)
 
@@ -84,7 +108,7 @@ class EngineLoop:
 
     def _put(self, request_id: str, item: Delta | Exception) -> None:
         if request_id in self._streams:
-            self._streams[request_id].put_nowait(item)
+            self._streams[request_id].put(item)
 
     def _deliver(self, deltas: list[Delta]) -> None:
         for delta in deltas:
@@ -94,4 +118,4 @@ class EngineLoop:
         cause = getattr(error, "cause", None) or error  # Ray wraps what an actor raises
         self._failure = f"{type(cause).__name__}: {cause}".splitlines()[0]
         for stream in self._streams.values():
-            stream.put_nowait(EngineDownError(self._failure))
+            stream.put(EngineDownError(self._failure))
