@@ -34,21 +34,24 @@ def solo(model):
     return lambda prompt, count: words(next(generate(engine, [prompt], SamplingParams(max_tokens=count))).token_ids)
 
 
+def settings(model):
+    return {
+        "model": str(model.folder),
+        "drafter": str(model.drafter),
+        "device": "cpu",
+        "placement": "fused",
+        "transport": "refs",
+        "tree_nodes": 8,
+        "max_num_seqs": SLOTS,
+        "max_num_batched_tokens": 16,
+        "num_gpu_blocks_override": 64,
+    }
+
+
 @pytest.fixture(scope="module")
 def ray(model, tmp_path_factory):
     with cluster(tmp_path_factory.mktemp("ray")) as started:
-        started.deploy(
-            replicas=2,
-            model=str(model.folder),
-            drafter=str(model.drafter),
-            device="cpu",
-            placement="fused",
-            transport="refs",
-            tree_nodes=8,
-            max_num_seqs=SLOTS,
-            max_num_batched_tokens=16,
-            num_gpu_blocks_override=64,
-        )
+        started.deploy(replicas=2, **settings(model))
         wait_for(lambda: (started.health() or {}).get("replicas") == 2, "both replicas")
         yield started
 
@@ -177,3 +180,29 @@ def test_streams_outlive_a_killed_router_and_its_actor_goes_with_it(ray, solo):
         assert [answer.result() for answer in answers] == [solo(prompt, 120) for prompt in prompts]
     wait_for(lambda: ray.health()["replicas"] == 2, "a new replica")
     assert sum(is_alive(actor.pid) for actor in actors) == 1
+
+
+@pytest.mark.parametrize("victim", ["ProxyActor", "coppice:Api"])
+def test_a_lost_proxy_or_ingress_comes_back_and_its_slots_do_too(ray, solo, victim):
+    idle = ray.health()
+    with unread(ray, **ENDLESS):
+        wait_for_load(ray, 1)
+        (process,) = titled(ray.processes(), victim)
+        process.kill()
+        wait_for(lambda: not is_alive(process.pid), "its end")
+    wait_for(lambda: (ray.health() or {}).get("free_pages") == idle["free_pages"], "the pages", 120)
+    assert complete(ray, [20, 21], 8) == solo([20, 21], 8)
+
+
+def test_a_full_queue_gets_a_429_and_a_stream_with_no_replica_ends_with_an_error(ray, model):
+    ray.deploy(replicas=1, **settings(model), recovery_timeout=1, max_open_requests=1)
+    wait_for(lambda: (ray.health() or {}).get("replicas") == 1 and "RUNNING" in ray.serve("status"), "one replica")
+    url = f"{ray.url}/v1/completions"
+    with httpx.stream("POST", url, json=ENDLESS | {"stream": True}, timeout=60) as stream:
+        lines = filter(None, stream.iter_lines())
+        next(lines)
+        assert httpx.post(url, json=ENDLESS, timeout=30).status_code == 429
+        for router in titled(ray.processes(), "coppice:Router"):
+            router.kill()
+        last = [line for line in lines if line.startswith("data: {")][-1]
+    assert "no replica took over within 1 s" in json.loads(last.removeprefix("data: "))["error"]["message"]
