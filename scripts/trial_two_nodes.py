@@ -188,7 +188,11 @@ def main() -> int:
         for name, address in ((head, HEAD), (worker, WORKER)):
             for command in (f"address add {address}/24 dev link0", "link set link0 up", "link set lo up"):
                 ip(f"-n {name} {command}")
-        return subprocess.run(["ip", "netns", "exec", head, sys.executable, __file__, worker], check=False).returncode
+        done = subprocess.run(["ip", "netns", "exec", head, sys.executable, __file__, worker], check=False)
+        for name in (head, worker):
+            if left := subprocess.check_output(["ip", "netns", "pids", name], text=True).split():
+                raise SystemExit(f"processes were left behind in {name}: {', '.join(left)}")
+        return done.returncode
 
 
 if __name__ == "__main__":
