@@ -35,8 +35,8 @@ AUTOSCALING = {
 }
 
 
-def ip(command: str) -> None:
-    subprocess.run(["ip", *command.split()], check=True)
+def ip(command: str) -> str:
+    return subprocess.check_output(["ip", *command.split()], text=True)
 
 
 def wait_for(what: str, condition: Callable[[], Any], seconds: float = 240) -> None:
@@ -190,7 +190,7 @@ def main() -> int:
                 ip(f"-n {name} {command}")
         done = subprocess.run(["ip", "netns", "exec", head, sys.executable, __file__, worker], check=False)
         for name in (head, worker):
-            if left := subprocess.check_output(["ip", "netns", "pids", name], text=True).split():
+            if left := ip(f"netns pids {name}").split():
                 raise SystemExit(f"processes were left behind in {name}: {', '.join(left)}")
         return done.returncode
 

@@ -72,8 +72,7 @@ def main() -> int:
     interrupt_on_signals()
     with private_ray(cluster_token=flags.token_file.absolute()), suppress(KeyboardInterrupt):
         command = [*RAY_START, "--block", f"--node-ip-address={flags.ip}", *role, *ports, *limits, *others]
-        # `subprocess.run` would kill it on an interrupt, and orphan Ray's agents before the clean-up finds them.
-        return subprocess.Popen(command).wait()
+        return subprocess.run(command, check=False).returncode
     return 0
 
 

@@ -41,6 +41,7 @@ def _environment(folder: Path, cluster_token: Path | None) -> dict[str, str]:
     return {
         **{name: os.path.expanduser(os.environ.get(name) or str(path)) for name, path in kept_in_view.items()},
         _OWNER: str(folder),
+        "SPT_NOENV": "1",  # or Ray's processes overwrite their environment, owner and all, with their titles
         "HOME": str(home),
         "RAY_TMPDIR": str(folder),
         "RAY_AUTH_MODE": "token",
@@ -54,7 +55,7 @@ def _environment(folder: Path, cluster_token: Path | None) -> dict[str, str]:
 
 
 def _end_processes(folder: Path) -> None:
-    """Those that inherited this Ray's environment, orphans included. Ray's workers overwrite theirs, hence children."""
+    """Those that inherited this Ray's environment, orphans included, and their children and ours."""
     me = psutil.Process()
     ours = set(me.children(recursive=True))
     for process in psutil.process_iter():
