@@ -49,6 +49,7 @@ class EngineConfig(Settings):
     kv_cache_dtype: str = setting(
         "auto", _CACHE_DTYPES, "int8 fits nearly twice the tokens, and changes the output a little; fp8 means int8"
     )
+    exact: bool = setting(False, SWITCH, "the same bits with any speculation and any load, for a little speed")
     device: str = setting("auto", one_of("auto", "cuda", "cpu"), "auto takes a GPU where there is one")
     load_format: str = setting(
         "auto", one_of("auto", "safetensors", "dummy"), "dummy makes random weights from config.json"

@@ -6,7 +6,10 @@ from typing import Any, TypeVar
 
 import torch
 
-from .config import DEFAULT_MODEL, EngineConfig, ServerConfig
+from coppice_kernels.layouts import PAGE_SIZE
+from coppice_kernels.orders import RECENT
+
+from .config import DEFAULT_MODEL, MOST_NODES, EngineConfig, ServerConfig
 from .errors import ConfigError, RequestError
 from .models.decoder import Target
 from .models.dflash import DFlash
@@ -223,7 +226,27 @@ def resolve(config: EngineConfig) -> Pair:
     for name in ("learn", "learned_dir"):
         if getattr(config, name) and (obstacle := pair.obstacle_to_learning()):
             raise ConfigError(f"{name} is set, but {obstacle}; leave {name} out")
+    if config.exact:
+        _check_exact(pair)
     return pair
+
+
+def _check_exact(pair: Pair) -> None:
+    config = pair.config
+    if pair.target.stack.attention.latent:
+        raise ConfigError(
+            f"exact is set, and {config.model} has latent attention, which has no exact form; leave it out"
+        )
+    if config.max_num_batched_tokens < PAGE_SIZE:
+        raise ConfigError(
+            f"max_num_batched_tokens is {config.max_num_batched_tokens}, and with exact a prompt is read in whole "
+            f"pages; raise it to {PAGE_SIZE} or more"
+        )
+    if pair.path_width(MOST_NODES if config.tree_nodes == "auto" else int(config.tree_nodes)) > RECENT:
+        raise ConfigError(
+            f"tree_nodes is {config.tree_nodes}, with which this drafter's paths can pass the {RECENT} tokens that "
+            f"exact allows; set it to {RECENT} or fewer"
+        )
 
 
 def check_weights(pair: Pair) -> None:

@@ -5,7 +5,7 @@
 The workers run on the meta device, where reading a value on the host is an error, so this also shows that a step never
 waits for the GPU. Prompts of other lengths then run, and must need no kernel that start-up did not compile.
 
-Engine flags pass through, so `--kv-cache-dtype int8` compiles the kernels of the 8-bit cache.
+Engine flags pass through, so `--kv-cache-dtype int8` and `--exact` compile their own kernels.
 """
 
 import argparse
@@ -119,8 +119,9 @@ def main() -> int:
     meta = torch.device("meta")
     size = CacheSize(pages=2048, max_model_len=pair.target.max_positions)
     workers = Workers.load(pair, meta, LoneRank(0, pair.config.tensor_parallel_size))
-    for worker in filter(None, (workers.target, workers.drafter)):
-        worker.ops = fused
+    workers.target.use_ops(fused)
+    if workers.drafter:
+        workers.drafter.ops = fused
     workers.allocate(size)
 
     def prefill(*lengths: int) -> None:

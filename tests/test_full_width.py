@@ -1,6 +1,7 @@
 """A few layers at the released widths, in bfloat16 on a GPU."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -51,6 +52,31 @@ def test_logits_are_as_close_to_float32_as_transformers_own(tmp_path):
     randomise_vectors(model)
     model.save_pretrained(tmp_path / "target")
     compare(model, tmp_path, {"num_target_layers": 8}, [1, 5], torch.max)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("context", [1024, 32_768])
+@pytest.mark.parametrize("preset", ["qwen3.6-27b", "qwen3.6-27b-int4"])
+def test_with_exact_accepted_paths_have_the_logits_of_plain_steps(tmp_path, preset, context):
+    """Eight layers of random weights. The answer crosses from one segment of the context into the next."""
+    drafter = json.loads((PRESETS / "qwen3.6-27b-dflash" / "config.json").read_text())
+    drafter |= {"num_target_layers": 8, "dflash_config": {"mask_token_id": 0, "target_layer_ids": [1, 5]}}
+    (tmp_path / "config.json").write_text(json.dumps(drafter | {"vocab_size": 32_768}))
+    config = EngineConfig(
+        model=str(PRESETS / preset),
+        hf_overrides={"num_hidden_layers": 8, "vocab_size": 32_768},
+        drafter=str(tmp_path),
+        load_format="dummy",
+        exact=True,
+        max_num_seqs=1,
+        max_model_len=context + 128,
+    )
+    prompt = torch.randint(32_768, (context,)).tolist()
+    output, plain, _ = accepted_logits(replace(config, tree_nodes=1), prompt, [], 97)
+    assert plain.isfinite().all() and len(set(output)) > 8
+    for nodes in (32, 64):
+        _, speculative, rounds = accepted_logits(replace(config, tree_nodes=nodes), prompt, output, 97)
+        assert rounds == [16] * 6 and torch.equal(speculative, plain)
 
 
 @pytest.mark.gpu

@@ -64,11 +64,17 @@ def test_commit_kv():
     assert torch.equal(kv.decode(torch.float32)[:, :, :, [19, 0, 7]], scratch.decode(torch.float32)[:, :, :, [0, 6, 3]])
 
 
+def queries(rows, dim, dtype):
+    """None of their numbers is midway between two codes, where it might get either."""
+    q = 2 * randn(rows, HEADS, dim)
+    return q.lerp(Int8Kv.encode(q).decode(torch.float32), 0.4).to(dtype)
+
+
 def check_tree_attention(dtype, dim, nodes, lengths, window, tolerance=None):
     slots, rows = laid_out(nodes, lengths)
     kv, pages = paged(lengths[::-1], dtype, head_dim=dim)  # the scales of unwritten locations are NaN
     count = len(rows.tokens)
-    q, gate = 2 * randn(count, HEADS, dim, dtype=dtype), randn(count, HEADS * dim, dtype=dtype)
+    q, gate = queries(count, dim, dtype), randn(count, HEADS * dim, dtype=dtype)
     scratch = coded(randn(2, KV_HEADS, count + 3, dim))
     trees = (slots, rows.positions, rows.mask)
     check("tree_attention", q, gate, coded(kv), scratch, pages, *trees, window, tolerance=tolerance)
@@ -77,7 +83,7 @@ def check_tree_attention(dtype, dim, nodes, lengths, window, tolerance=None):
 def check_prefill_attention(dtype, dim, spans, tolerance=None):
     kv, pages = paged([start + count for _, start, _, count in sorted(spans)], dtype, head_dim=dim)
     counts = [span[3] for span in spans]
-    q, gate = 2 * randn(sum(counts), HEADS, dim, dtype=dtype), randn(sum(counts), HEADS * dim, dtype=dtype)
+    q, gate = queries(sum(counts), dim, dtype), randn(sum(counts), HEADS * dim, dtype=dtype)
     check("prefill_attention", q, gate, coded(kv), pages, ints(spans), max(counts), tolerance=tolerance)
 
 

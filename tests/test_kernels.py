@@ -54,12 +54,12 @@ def flatten(value):
     return found
 
 
-def check(name, *arguments, tolerance=None):
+def check(name, *arguments, tolerance=None, twins=(fused, reference)):
     """Results and written arguments agree, row by row. The twin runs in float32, so it is the more exact."""
     rounded = any(tensor.dtype == torch.bfloat16 for tensor in flatten(arguments))
     tolerance = tolerance or (2e-2 if rounded else 2e-4)
     copies = each_tensor(arguments, lambda t: t.to(torch.float32 if t.is_floating_point() else t.dtype, copy=True))
-    wanted, got = getattr(reference, name)(*copies), getattr(fused, name)(*arguments)
+    wanted, got = getattr(twins[1], name)(*copies), getattr(twins[0], name)(*arguments)
     for number, (ours, twin) in enumerate(zip(flatten((got, arguments)), flatten((wanted, copies)), strict=True)):
         assert ours.shape == twin.shape
         if not twin.is_floating_point():

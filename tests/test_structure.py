@@ -94,13 +94,24 @@ def test_the_engine_runs_without_ray_or_pydantic():
 
 
 ONE_SIZE = "--tree-nodes=64 --max-num-seqs=1"  # every kernel, in fewer variants
+FASTEST_ONLY = {"_tree_delta", "_commit_delta"}
+EXACT_ONLY = {
+    "_attend_segments",
+    "_attend_recent",
+    "_merge_in_order",
+    "_walk_delta",
+    "_commit_walk",
+    "_ordered_product",
+}
 
 
 @pytest.mark.parametrize(
     ("card", "flags"),
     [
         ("sm_86", f"{ONE_SIZE} --tensor-parallel-size=2"),
+        ("sm_86", f"{ONE_SIZE} --tensor-parallel-size=2 --exact"),
         ("sm_120", ONE_SIZE),
+        pytest.param("sm_120", "--exact --kv-cache-dtype=int8", marks=pytest.mark.slow),
         pytest.param("sm_86", "--tensor-parallel-size=2 --kv-cache-dtype=int8", marks=pytest.mark.slow),
         pytest.param("sm_90", f"{ONE_SIZE} --kv-cache-dtype=int8", marks=pytest.mark.slow),
         pytest.param("sm_86", "--tensor-parallel-size=2", marks=pytest.mark.slow),
@@ -127,4 +138,4 @@ def test_kernels_compile_and_fit_at_the_27b_sizes_and_none_is_left_for_a_request
     launches = "".join(path.read_text() for path in (ROOT / "kernels/coppice_kernels/fused").glob("*.py"))
     missing = set(re.findall(r"^ +(_\w+)\[.*\]\($", launches.replace("](", "](\n"), re.MULTILINE))
     missing -= {line.split()[0] for line in done.stdout.splitlines()}
-    assert "_tree_delta" in done.stdout and not missing
+    assert missing == (FASTEST_ONLY if "--exact" in flags else EXACT_ONLY)

@@ -77,3 +77,10 @@ def test_a_swap_of_tied_tokens_is_a_near_tie(verify, monkeypatch, tmp_path):
     status, printed = verify(f"--model={target}")
     assert status == 0 and "line 1: near-tie after 1 tokens" in printed
     assert verify(f"--model={target}", "--tolerance=0")[0] == 1
+    status, printed = verify(f"--model={target}", "--exact")
+    assert status == 1 and "line 1: fault after 1 tokens" in printed and "near-tie" not in printed
+
+
+def test_with_exact_bfloat16_is_the_same_with_no_tolerance(verify):
+    status, printed = verify("--exact", "--dtype=bfloat16", "--tree-nodes=8", "--concurrency=3")
+    assert status == 0 and printed.startswith("same: 3, faults: 0; 48 tokens agreed")

@@ -22,8 +22,13 @@ class Verdict:
     gap_is_bound: bool = False  # the speculative token was not among the likeliest, so the true gap is no smaller
 
 
-def judge(prompt: list[int], engine: Engine, speculative: list[int], max_tokens: int, tolerance: float) -> Verdict:
-    """Decodes plainly, and only as far as the first difference. The engine must be idle."""
+def judge(
+    prompt: list[int], engine: Engine, speculative: list[int], max_tokens: int, tolerance: float | None
+) -> Verdict:
+    """Decodes plainly, and only as far as the first difference. The engine must be idle.
+
+    With no `tolerance`, even an exact tie is a fault.
+    """
     sampling = SamplingParams(
         max_tokens=max_tokens, tree_nodes=1, logprobs=min(MOST_LOGPROBS, engine.limits.vocab_size)
     )
@@ -47,8 +52,8 @@ def judge(prompt: list[int], engine: Engine, speculative: list[int], max_tokens:
     return Verdict("same", agreed)
 
 
-def _difference(agreed: int, plain: int, speculative: int, scores: Logprobs, tolerance: float) -> Verdict:
+def _difference(agreed: int, plain: int, speculative: int, scores: Logprobs, tolerance: float | None) -> Verdict:
     top = dict(scores.top)
     gap = scores.chosen - top.get(speculative, min(top.values()))
-    near = speculative in top and abs(gap) <= tolerance
+    near = tolerance is not None and speculative in top and abs(gap) <= tolerance
     return Verdict("near-tie" if near else "fault", agreed, plain, speculative, gap, speculative not in top)

@@ -44,7 +44,11 @@ def _describe(verdict: Verdict, show: Callable[[int], str]) -> str:
     return f"{verdict.label} after {verdict.agreed} tokens: plain decoding gives {plain} and speculation {other}{gap}"
 
 
-def _tolerance(flags: argparse.Namespace, config: EngineConfig) -> float:
+def _tolerance(flags: argparse.Namespace, config: EngineConfig) -> float | None:
+    if config.exact:
+        if flags.tolerance is not None:
+            raise ConfigError("tolerance is given, and with exact there are no near-ties; leave one of them out")
+        return None
     if flags.tolerance is None:
         if config.kv_cache_dtype == "int8":
             return INT8_CACHE_TOLERANCE
@@ -100,8 +104,11 @@ def run(flags: argparse.Namespace) -> int:
         report = {"format_version": FORMAT_VERSION, "tolerance": tolerance, "tokens_per_round": gain, "prompts": rows}
         print(json.dumps(report))
     else:
+        near_ties = "" if tolerance is None else f"near-ties (gap up to {tolerance:g}): {labels['near-tie']}, "
         print(
-            f"same: {labels['same']}, near-ties (gap up to {tolerance:g}): {labels['near-tie']}, "
+            f"same: {labels['same']}, {near_ties}"
             f"faults: {labels['fault']}; {sum(v.agreed for v in verdicts)} tokens agreed, at {gain:.2f} a round"
         )
+        if labels["near-tie"]:
+            log.info("with --exact, rounding does not depend on speculation, and there are no near-ties")
     return int(bool(labels["fault"]))

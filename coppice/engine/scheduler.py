@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
-from coppice_kernels.layouts import pages_for
+from coppice_kernels.layouts import PAGE_SIZE, pages_for
 
 from ..models.batches import Span
 from ..pair import Pair
@@ -155,17 +155,23 @@ class Scheduler:
             cached, reuse = (0, None) if sequence.has_output else (seat.cached, seat.reuse)
             scores = seat.prompt_logprobs if sequence.scores_prompt else None
 
-            sequence.tokens += tokens
+            repeated = sequence.extend(tokens)
             reason = "error" if details.broken else sequence.finish_reason
             if reason:
                 self._unseat(seat, ended=not details.broken)
                 self._ids.remove(request.id)
-            deltas.append(Delta(request.id, tokens, reason, own_nodes, cached, details.logprobs, tree, scores, reuse))
+            logprobs = details.logprobs
+            if repeated:
+                tokens, logprobs, tree = tokens[repeated:], logprobs and logprobs[repeated:], None
+            if tokens or reason:
+                deltas.append(Delta(request.id, tokens, reason, own_nodes, cached, logprobs, tree, scores, reuse))
         return deltas
 
     def _unseat(self, seat: Seat, *, ended: bool = False) -> None:
         sequence = seat.sequence
-        length = len(sequence.tokens) - 1 if seat.prefilled == seat.prompt_length else seat.prefilled
+        # With exact, a hit must equal a prefill bit for bit, which what rounds wrote does not.
+        keeps_output = seat.prefilled == seat.prompt_length and not self._pair.config.exact
+        length = len(sequence.tokens) - 1 if keeps_output else seat.prefilled
         self._cache.release(seat.lease, seat.prefilled, length, seat.slot if ended else None)
         self._free_slots.append(seat.slot)
         del self._seats[sequence.request.id]
@@ -259,13 +265,14 @@ class Scheduler:
         budget = self._pair.config.max_num_batched_tokens
         if any(seat.decoding for seat in self._seats.values()):
             budget = self._prefills.brief_chunk(budget)
+        unit = PAGE_SIZE if self._pair.config.exact else 1  # a prompt is cut only at its multiples
         admissions = []
         grants = []
         spans = []
         seats = []
         save = None
         # A snapshot ends the step, so that whoever waits with the same prefix is admitted after it exists.
-        while budget and not save:
+        while budget >= unit and not save:
             if begun:
                 seat = begun.popleft()
             elif admitted := self._admit_next(leader):
@@ -275,7 +282,7 @@ class Scheduler:
             else:
                 break
             start = seat.prefilled
-            end = min(start + budget, seat.prompt_length)
+            end = min(start + budget // unit * unit, seat.prompt_length)
             cuts = seat.lease.cuts
             if cuts:
                 end = min(end, cuts[-1])
@@ -311,6 +318,8 @@ class Scheduler:
     def _preempt_newest(self) -> None:
         newest = next(reversed(self._seats.values()))
         self._unseat(newest)
+        if self._pair.config.exact:
+            newest.sequence.forget_output()
         self._waiting.appendleft(newest.sequence)
         self._preemptions += 1
 

@@ -13,16 +13,30 @@ from .prefixes.search import Hit
 @dataclass(eq=False)
 class Sequence:
     request: Request
-    tokens: list[int]  # the prompt, and the output reported so far
+    tokens: list[int]  # the prompt, and the output so far
     keys: Keys
     limit: int  # on len(tokens)
     seed: int
     stop_tokens: frozenset[int]
     reach: tuple[int, int, int] | None = None  # what `PrefixCache.reach` gave before its prefix was restored
+    to_repeat: int = 0  # tokens that were reported, then forgotten, and have not been drawn again yet
 
     @property
     def has_output(self) -> bool:
-        return len(self.tokens) > len(self.request.prompt_token_ids)
+        return len(self.tokens) + self.to_repeat > len(self.request.prompt_token_ids)
+
+    def forget_output(self) -> None:
+        """Rounds will give the same tokens again, with the same bits in the cache. A prefill would round otherwise."""
+        prompt_length = len(self.request.prompt_token_ids)
+        self.to_repeat += len(self.tokens) - prompt_length
+        del self.tokens[prompt_length:]
+
+    def extend(self, tokens: list[int]) -> int:
+        """Returns how many of them, at their start, were reported before."""
+        repeated = min(self.to_repeat, len(tokens))
+        self.to_repeat -= repeated
+        self.tokens += tokens
+        return repeated
 
     @property
     def scores_prompt(self) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from coppice_kernels import Ops
 from coppice_kernels.layouts import NOWHERE, PAGE_SIZE, PLACE, SPAN, DeltaGates, DeltaStash, TreeRows
+from coppice_kernels.orders import plan_walk
 
 from ..devices import upload_together
 from .cache import Cache
@@ -132,8 +133,18 @@ class TreeBatch:
     """A tree for each slot. A drafter's block is a tree with one branch."""
 
     def __init__(
-        self, ops: Ops, cache: Cache, rope: Rope, pages: Tensor, slots: Tensor, rows: TreeRows, max_depth: int
+        self,
+        ops: Ops,
+        cache: Cache,
+        rope: Rope,
+        pages: Tensor,
+        slots: Tensor,
+        rows: TreeRows,
+        max_depth: int,
+        *,
+        exact: bool = False,
     ) -> None:
+        """If `exact`, so must `ops` be."""
         self.ops = ops
         self._cache = cache
         self._pages = pages
@@ -141,6 +152,7 @@ class TreeBatch:
         self._rows = rows
         self._max_depth = max_depth
         self._turns = rope.at(rows.rotary)
+        self._walk = plan_walk(rows.mask, max_depth) if exact and cache.recurrent else None
         self._masks = {(0, True): rows.mask}  # by window, where 0 is none, and by whether it is causal
 
     def _mask(self, window: int, causal: bool) -> Tensor:
@@ -194,4 +206,6 @@ class TreeBatch:
             x, layer.conv, held.tails[i], rows.slots, rows.history, spec.key_heads, spec.key_dim, held.conv_stash[i]
         )
         stash = DeltaStash(*(tensor[i] for tensor in held.stash))
+        if self._walk is not None:
+            return self.ops.walk_delta(qkv, gates, held.states[i], self._slots, self._walk, stash)
         return self.ops.tree_delta(qkv, gates, held.states[i], self._slots, rows.mask, self._max_depth, stash)

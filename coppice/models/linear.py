@@ -65,12 +65,10 @@ class Dense(nn.Module):
             return _cpu_product(x, self.weight)[:, first:]
         if self.thin:
             return ops.thin_product(x, self.weight)[:, first:]
-        return F.linear(x, self.weight[first:] if first else self.weight)
+        return ops.dense_product(x, self.weight[first:] if first else self.weight)
 
     def in_float32(self, ops: Ops, x: Tensor) -> Tensor:
-        if x.is_cuda and x.dtype != torch.float32:
-            return torch.mm(x, self.weight.T, out_dtype=torch.float32)
-        return self(ops, x).float()
+        return self(ops, x) if self.weight.is_mkldnn else ops.dense_product(x, self.weight, torch.float32)
 
 
 class PackedBlock(nn.Module):

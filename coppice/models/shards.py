@@ -1,8 +1,9 @@
 """How a model is dealt to tensor-parallel ranks."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
+from functools import reduce
 
 import torch
 import torch.distributed as dist
@@ -18,6 +19,8 @@ class Ranks:
 
     rank: int = 0
     size: int = 1
+    # Whether to add the parts by rank. The order of a library's all-reduce depends on the size of the tensor.
+    in_order: bool = field(default=False, kw_only=True)
 
     @classmethod
     def join(cls, rank: int, size: int, device: torch.device, meeting_file: str, seconds: float) -> "Ranks":
@@ -40,6 +43,8 @@ class Ranks:
         return slice(first * width, (first + each) * width)
 
     def sum(self, x: Tensor) -> Tensor:
+        if self.in_order and self.size > 2:  # two numbers have one sum
+            return x.copy_(reduce(torch.add, self.gather(x[..., None]).float().unbind(-1)))
         if self.size > 1:
             dist.all_reduce(x)
         return x

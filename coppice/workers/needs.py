@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import torch
 
+from coppice_kernels.orders import segment_bounds
+
 from ..models.drafter_spec import HeadSpec
 from ..models.shards import Ranks, shard
 from ..models.spec import StackSpec
@@ -64,6 +66,12 @@ def _feature_bytes(pair: Pair, dtype: torch.dtype, rows: int) -> int:
     return rows * len(pair.taps) * pair.target.stack.hidden_size * dtype.itemsize
 
 
+def _exact_attention_bytes(pair: Pair, spec: StackSpec, dtype: torch.dtype, rows: int) -> int:
+    """Each head of each row has a part for every segment of the longest context."""
+    parts = len(segment_bounds(pair.config.max_model_len or pair.target.max_positions))
+    return rows * spec.attention.heads * parts * (spec.attention.head_dim * dtype.itemsize + _FLOAT)
+
+
 def target_step_bytes(pair: Pair, device: torch.device, dtype: torch.dtype, shapes: Shapes, ranks: Ranks) -> StepBytes:
     spec = shard(pair.target.stack, ranks.size)
     taps = ranks.rank == 0
@@ -78,6 +86,8 @@ def target_step_bytes(pair: Pair, device: torch.device, dtype: torch.dtype, shap
 
     rows = max((shapes.most_rows, *shapes.prefills))
     graphs = layers(rows) + packed * rows * _widest_product(spec) * _FLOAT
+    if pair.config.exact:
+        graphs += unpacked + _exact_attention_bytes(pair, spec, dtype, shapes.most_rows)
     # The logits and their adjusted copy. Gathering them takes NCCL's buffer, each rank's part, and the parts joined.
     copies = 2 if ranks.size == 1 else 2 + 3 * ranks.size
     graphs += copies * shapes.most_rows * spec.vocab_size * _FLOAT

@@ -1,6 +1,7 @@
 """The target's worker: it prefills, and it verifies, samples, accepts and commits a round."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from coppice_kernels import Ops, exact_ops
 from coppice_kernels.layouts import CURSOR, NOWHERE, PLACE, REPORT, SPAN, TREE, TreeRows
 
 from ..devices import upload_together
@@ -50,9 +52,12 @@ class TargetWorker(Worker):
 
     def __init__(self, pair: Pair, device: torch.device, ranks: Ranks | None = None) -> None:
         ranks = ranks or Ranks()
+        if pair.config.exact:
+            ranks = replace(ranks, in_order=True)
         super().__init__(pair, pair.target.stack, device, ranks.size, len(pair.snapshot_slots))
         self.model = Target(pair.target_weights(device, self.dtype, serving=True), pair.target, ranks)
         self.ranks = ranks
+        self.use_ops(self.ops)
         self.name = f"rank{ranks.rank}"
         self.sight = Sight(pair, device, self.dtype, ranks)
         self._shifts = self.integers(self.slot_count)  # of each slot's rotary positions, after all of its images
@@ -71,7 +76,14 @@ class TargetWorker(Worker):
         self._endings = {mode: self._layers.beside(partial(self._end_round, mode)) for mode in self._sampler.modes}
         self._short_prefills = self._layers.beside(self._read_lone_span)
         self._short_endings = self._layers.beside(partial(self._end_prefill, DrawMode.PLAIN))
-        self.settle(self.model)
+        if device.type != "cpu" or not pair.config.exact:  # a CPU's settled weights would bypass the exact products
+            self.settle(self.model)
+
+    def use_ops(self, ops: Ops) -> None:
+        """`self.ops` serve rounds, and give all logits."""
+        self.ops = self._prefill_ops = ops
+        if self.pair.config.exact:
+            self.ops, self._prefill_ops = exact_ops(ops, prefill=False), exact_ops(ops, prefill=True)
 
     def step_bytes(self) -> StepBytes:
         steps = target_step_bytes(self.pair, self.device, self.dtype, self.shapes, self.ranks)
@@ -166,7 +178,9 @@ class TargetWorker(Worker):
         """The layers of a round, with fixed shapes and no host reads. Returns `_end_round`'s tensors."""
         depth = self.pair.path_width(tree.shape[2]) - 1
         rows = self.ops.lay_out_tree(tree, slots, self.cursor, depth, self.cache.conv_width, self._shifts)
-        batch = TreeBatch(self.ops, self.cache, self.model.stack.rope, self.pages, slots, rows, depth)
+        batch = TreeBatch(
+            self.ops, self.cache, self.model.stack.rope, self.pages, slots, rows, depth, exact=self.pair.config.exact
+        )
         hidden, tapped = self.model(batch, rows.tokens, self._taps)
         node_features = self._tapped_buffer[: len(hidden)]  # their places are known only once a path is accepted
         if tapped is not None:
@@ -234,7 +248,7 @@ class TargetWorker(Worker):
 
     def _read_embedded(self, rows: SpanRows, longest: int, embedded: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
         """Every row's last hidden state, and `_end_prefill`'s tensors."""
-        batch = PrefillBatch(self.ops, self.cache, self.model.stack.rope, self.pages, rows, longest)
+        batch = PrefillBatch(self._prefill_ops, self.cache, self.model.stack.rope, self.pages, rows, longest)
         hidden, tapped = self.model.stack(batch, embedded, self._taps)
         places = self.integers(len(hidden), PLACE.FIELDS)
         places[:, PLACE.POSITION_AND_LOCATION] = rows.places.T

@@ -3,11 +3,14 @@
 The docstrings in `reference` are the contracts. Index tensors are int32.
 """
 
+from types import SimpleNamespace
+from typing import cast
+
 import torch
 
 from .ops import Ops
 
-__all__ = ["Ops", "ops_for"]
+__all__ = ["Ops", "exact_ops", "ops_for"]
 
 
 def ops_for(device: torch.device) -> Ops:
@@ -22,3 +25,8 @@ def ops_for(device: torch.device) -> Ops:
     from . import reference
 
     return reference
+
+
+def exact_ops(ops: Ops, *, prefill: bool) -> Ops:
+    """The same operations, but no bit of a row depends on the rows beside it."""
+    return cast(Ops, SimpleNamespace(**vars(ops) | ops.exact_replacements(prefill)))

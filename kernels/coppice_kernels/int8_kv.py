@@ -1,7 +1,8 @@
 """Keys and values in 8 bits.
 
 Each head's key or value at each location has a scale of its own, so writing one token never changes another. A number
-is `(code / 128 - 1) * scale`, where the code is a byte from 1 to 255.
+is `code / 128 * scale`, where the code is a signed byte. Queries are rounded in the same way before they meet such
+keys, so that tensor cores can multiply the two as they are.
 
 Two codes share a 16-bit word: dimension d in its low byte, and d + head_dim / 2 in its high byte. Ampere can transpose
 words on their way to the tensor cores, but not bytes, and a tile of words decodes into two tiles of whole dimensions.
@@ -13,7 +14,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-ZERO_CODE = 128
+UNIT = 128  # the code that would stand for the scale itself
 STEPS = 127  # on each side of zero
 LEAST_PEAK = 1e-30  # so that a head of zeros divides
 
@@ -35,13 +36,13 @@ class Int8Kv:
     def encode(cls, x: Tensor) -> Self:
         x = x.float()
         peaks = x.abs().amax(-1).clamp(min=LEAST_PEAK)
-        codes = (x * (STEPS / peaks)[..., None] + (ZERO_CODE + 0.5)).int()
+        codes = (x * (STEPS / peaks)[..., None] + (UNIT + 0.5)).int() - UNIT
         low, high = codes.chunk(2, dim=-1)
-        return cls((low | high << 8).to(torch.int16), peaks * (ZERO_CODE / STEPS))
+        return cls((low & 255 | high << 8).to(torch.int16), peaks * (UNIT / STEPS))
 
     def decode(self, dtype: torch.dtype) -> Tensor:
-        codes = torch.cat([self.words & 255, self.words >> 8 & 255], dim=-1)
-        return ((codes.float() / ZERO_CODE - 1) * self.scales[..., None]).to(dtype)
+        codes = torch.cat([self.words.to(torch.int8), (self.words >> 8).to(torch.int8)], dim=-1)
+        return (codes.float() / UNIT * self.scales[..., None]).to(dtype)
 
     def __getitem__(self, layer: int) -> Self:
         return type(self)(self.words[layer], self.scales[layer])

@@ -221,4 +221,4 @@ class DeltaStash(NamedTuple):
 
     keys: Tensor  # [rows, key_heads, key_dim]
     updates: Tensor  # [rows, value_heads, value_dim] float32
-    decays: Tensor  # [rows, value_heads] float32; log-decay summed from the root
+    decays: Tensor  # [rows, value_heads] float32; log-decay summed from the root, or as `walk_delta` says

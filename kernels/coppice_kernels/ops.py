@@ -3,7 +3,8 @@
 What each one does is stated once, in the docstring of its twin in `reference`.
 """
 
-from typing import Protocol
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -72,6 +73,17 @@ class Ops(Protocol):
         mask: Tensor,
         max_depth: int,
         stash: DeltaStash,
+    ) -> Tensor: ...
+
+    # dense.py
+    def dense_product(self, x: Tensor, weight: Tensor, dtype: torch.dtype | None = None) -> Tensor: ...
+
+    # exact.py
+    def exact_replacements(self, prefill: bool) -> dict[str, Callable[..., Any]]: ...
+
+    # exact_delta.py
+    def walk_delta(
+        self, qkv: Tensor, gates: DeltaGates, states: Tensor, slots: Tensor, walk: Tensor, stash: DeltaStash
     ) -> Tensor: ...
 
     # experts.py

@@ -37,6 +37,8 @@ def identity(pair: Pair, parts: Sequence[Part], on_gpu: bool) -> bytes:
     """It begins every key, so that no entry of other weights, formats or ranks is ever looked for."""
     config = pair.config
     facts = {name: getattr(config, name) for name in _DECISIVE}
+    if config.exact or config.kv_cache_dtype != "auto":
+        facts["arithmetic"] = config.exact, config.kv_cache_dtype
     facts |= {"version": VERSION, "parts": parts, "on_gpu": on_gpu, "model": _checkpoint(pair, "model")}
     if config.speculation in ("tree", "chain"):
         facts["drafter"] = _checkpoint(pair, "drafter")

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ..int8_kv import Kv, numbers_and_scales
 from ..layouts import PAGE_SIZE
-from .hardware import hardware, precision, tile
-from .softmax import choose_tiling, fold_pages, fold_tile, head_scales, start_softmax, store_gated
+from .hardware import hardware, tile
+from .softmax import choose_tiling, empty_softmax, fold_pages, fold_tile, head_scales, load_queries, store_gated
 
 _PAGE = tl.constexpr(PAGE_SIZE)
 _MOST_SPLITS = 32
@@ -58,7 +58,6 @@ def _tree_attention(
     BN: tl.constexpr,
     PIECES: tl.constexpr,
     PINNED: tl.constexpr,
-    PRECISION: tl.constexpr,
 ) -> None:
     """With `sums_ptr`, writes one partial result per split for `_merge`; without, the final result."""
     kv_head, split = (tl.program_id(1) % KV_HEADS).to(tl.int64), tl.program_id(1) // KV_HEADS
@@ -72,7 +71,9 @@ def _tree_attention(
     inside = query < nodes * GROUP
     row = root + tl.minimum(query // GROUP, nodes - 1)
     head = (tl.program_id(1) % KV_HEADS) * GROUP + query % GROUP
-    q, state = start_softmax(q_ptr + (row * KV_HEADS * GROUP + head) * D, D, PIECES, PINNED)
+    q = load_queries(q_ptr + (row * KV_HEADS * GROUP + head) * D, D, PIECES, PINNED, scales_ptr is not None)
+    state = empty_softmax(BM, D, PIECES)
+    DTYPE: tl.constexpr = q_ptr.dtype.element_ty
 
     k_ptr, v_ptr = kv_ptr + kv_head * kv_stride, kv_ptr + (KV_HEADS + kv_head) * kv_stride
     WIDTH: tl.constexpr = D if scales_ptr is None else D // 2
@@ -86,11 +87,11 @@ def _tree_attention(
     else:
         whole = tl.maximum(end // BN * BN, begin)
         state = fold_pages(
-            state, q, k_ptr, v_ptr, scales, pages_ptr, begin, whole, oldest, newest, SCALE, False, WIDTH, BN, PRECISION
+            state, q, k_ptr, v_ptr, scales, pages_ptr, begin, whole, oldest, newest, SCALE, False, WIDTH, BN, DTYPE
         )
         begin = whole
     state = fold_pages(
-        state, q, k_ptr, v_ptr, scales, pages_ptr, begin, end, oldest, newest, SCALE, True, WIDTH, BN, PRECISION
+        state, q, k_ptr, v_ptr, scales, pages_ptr, begin, end, oldest, newest, SCALE, True, WIDTH, BN, DTYPE
     )
 
     if split == used - 1:
@@ -102,7 +103,7 @@ def _tree_attention(
             if scales_ptr is not None:
                 own_scales = head_scales(scratch_scales_ptr + root + node, kv_head, scratch_stride // WIDTH, KV_HEADS)
             visible = tl.load(mask_ptr + row[:, None] * nodes + node[None, :], node[None, :] < nodes, 0) != 0
-            state = fold_tile(state, q, keys_ptr, values_ptr, own_scales, node < nodes, visible, SCALE, PRECISION)
+            state = fold_tile(state, q, keys_ptr, values_ptr, own_scales, node < nodes, visible, SCALE, DTYPE)
 
     acc, top, total = state
     total = tl.maximum(total, 1e-30)  # a window can hide a whole split
@@ -201,7 +202,6 @@ def tree_attention(
         tiling.keys,
         tiling.pieces,
         tiling.pinned,
-        precision(q.dtype),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
     )

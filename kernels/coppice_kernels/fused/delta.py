@@ -16,11 +16,16 @@ def _largest_block(qkv: Tensor) -> int:
 
 
 @triton.jit
-def _log_decay(a_ptr: tl.tensor, inside: tl.tensor, rate: tl.tensor, bias: tl.tensor) -> tl.tensor:
-    x = tl.load(a_ptr, inside, 0).to(tl.float32) + bias
+def log_decay(a: tl.tensor, rate: tl.tensor, bias: tl.tensor) -> tl.tensor:
+    x = a + bias
     small = tl.exp(-tl.abs(x))
     softplus = tl.maximum(x, 0) + tl.where(small < 1e-2, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
-    return tl.where(inside, -rate * softplus, 0)
+    return -rate * softplus
+
+
+@triton.jit
+def _log_decay(a_ptr: tl.tensor, inside: tl.tensor, rate: tl.tensor, bias: tl.tensor) -> tl.tensor:
+    return tl.where(inside, log_decay(tl.load(a_ptr, inside, 0).to(tl.float32), rate, bias), 0)
 
 
 @triton.jit

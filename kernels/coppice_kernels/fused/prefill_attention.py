@@ -8,8 +8,7 @@ from torch import Tensor
 
 from ..int8_kv import Kv, numbers_and_scales
 from .fields import SPAN_FIELDS, SPAN_FIRST_ROW, SPAN_ROWS, SPAN_SLOT, SPAN_START
-from .hardware import precision
-from .softmax import choose_tiling, fold_pages, head_scales, start_softmax, store_gated
+from .softmax import choose_tiling, empty_softmax, fold_pages, head_scales, load_queries, store_gated
 
 
 @triton.jit(do_not_specialize=["pages_stride"])
@@ -32,7 +31,6 @@ def _prefill_attention(
     BN: tl.constexpr,
     PIECES: tl.constexpr,
     PINNED: tl.constexpr,
-    PRECISION: tl.constexpr,
 ) -> None:
     span_ptr = spans_ptr + tl.program_id(2) * SPAN_FIELDS
     start, count = tl.load(span_ptr + SPAN_START), tl.load(span_ptr + SPAN_ROWS)
@@ -45,7 +43,9 @@ def _prefill_attention(
     token = tl.minimum(query // GROUP, count - 1)
     row = (tl.load(span_ptr + SPAN_FIRST_ROW) + token).to(tl.int64)
     head = tl.program_id(1) * GROUP + query % GROUP
-    q, state = start_softmax(q_ptr + (row * KV_HEADS * GROUP + head) * D, D, PIECES, PINNED)
+    q = load_queries(q_ptr + (row * KV_HEADS * GROUP + head) * D, D, PIECES, PINNED, scales_ptr is not None)
+    state = empty_softmax(BM, D, PIECES)
+    DTYPE: tl.constexpr = q_ptr.dtype.element_ty
 
     k_ptr, v_ptr = kv_ptr + kv_head * kv_stride, kv_ptr + (KV_HEADS + kv_head) * kv_stride
     WIDTH: tl.constexpr = D if scales_ptr is None else D // 2
@@ -54,10 +54,10 @@ def _prefill_attention(
     end = start + tl.minimum((first + BM - 1) // GROUP + 1, count)
     oldest, newest = tl.zeros((BM,), tl.int32), start + token
     state = fold_pages(
-        state, q, k_ptr, v_ptr, scales, pages_ptr, 0, whole, oldest, newest, SCALE, False, WIDTH, BN, PRECISION
+        state, q, k_ptr, v_ptr, scales, pages_ptr, 0, whole, oldest, newest, SCALE, False, WIDTH, BN, DTYPE
     )
     state = fold_pages(
-        state, q, k_ptr, v_ptr, scales, pages_ptr, whole, end, oldest, newest, SCALE, True, WIDTH, BN, PRECISION
+        state, q, k_ptr, v_ptr, scales, pages_ptr, whole, end, oldest, newest, SCALE, True, WIDTH, BN, DTYPE
     )
     acc, _, total = state
     inside = query[:, None] < count * GROUP
@@ -94,7 +94,6 @@ def prefill_attention(q: Tensor, gate: Tensor | None, kv: Kv, pages: Tensor, spa
         tiling.keys,
         tiling.pieces,
         tiling.pinned,
-        precision(q.dtype),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
     )

@@ -19,6 +19,7 @@ _BAND = tl.constexpr(BAND)
 _OUTLIERS_AT_ONCE = tl.constexpr(16)  # of each band
 _MOST_FEW_ROWS = 512  # beyond this, arithmetic dominates and cuBLAS is worth unpacking the matrix for
 _MOST_SHARED_BLOCKS = 2**16
+_USUAL_ROWS = 32  # exact products are dealt to programs as those of this many rows are
 
 
 class _Tiling(NamedTuple):
@@ -54,23 +55,38 @@ def _data_centre_tiling(rows: int, weight: Packed) -> _Tiling:
     return _Tiling(rows, 128, 4, 4 if bits == 4 else 3, 2)
 
 
+def _step_bytes(rows: int, outputs: int, weight: Packed) -> int:
+    """The shared memory that a program needs for each step that it reads ahead."""
+    return outputs * (TILE * BITS[weight.format] // 8 + 4 * weight.scale_entries) + rows * TILE * 2
+
+
 def _workstation_tiling(rows: int, weight: Packed, card: Hardware) -> _Tiling:
     """The first choice in which each program has shared memory for two steps, so that it reads while it multiplies."""
     bits, rows = BITS[weight.format], tile(rows, 64)
     choices = [(128, 4, 2), (256, 8, 1)] if bits == 4 else [(128, 4, 2), (64, 4, 2), (128, 8, 1)]
     for outputs, warps, resident in choices:
-        step_bytes = outputs * (TILE * bits // 8 + 4 * weight.scale_entries) + rows * TILE * 2
-        buffers = min(card.shared_bytes_each(resident) // step_bytes, 3)
+        buffers = min(card.shared_bytes_each(resident) // _step_bytes(rows, outputs, weight), 3)
         if buffers >= 2:
             return _Tiling(rows, outputs, warps, buffers + 1, resident)
     raise RuntimeError(f"a GPU with {card.shared_bytes} bytes of shared memory is too small for packed products")
 
 
-def _tiling(x: Tensor, weight: Packed) -> _Tiling:
+def _tiling(x: Tensor, rows: int, weight: Packed) -> _Tiling:
     card = hardware(x.device)
     if x.dtype == torch.float32:
         return _Tiling(16, 128, 4, 1, 2)
-    return _data_centre_tiling(len(x), weight) if card.roomy else _workstation_tiling(len(x), weight, card)
+    return _data_centre_tiling(rows, weight) if card.roomy else _workstation_tiling(rows, weight, card)
+
+
+def _exact_tiling(x: Tensor, weight: Packed, usual: _Tiling) -> _Tiling:
+    """The usual blocks of outputs, for the rows of x."""
+    rows = tile(len(x), 2 * _USUAL_ROWS)
+    if rows <= _USUAL_ROWS or x.dtype == torch.float32:
+        return usual._replace(rows=min(rows, usual.rows))
+    card, step_bytes = hardware(x.device), _step_bytes(rows, usual.outputs, weight)
+    resident = 2 if card.shared_bytes_each(2) >= (3 if card.roomy else 2) * step_bytes else 1
+    buffers = min(card.shared_bytes_each(resident) // step_bytes, 3)
+    return usual._replace(rows=rows, stages=buffers + (not card.roomy), resident=resident)
 
 
 def _programs(tiling: _Tiling, lanes: int, blocks: int, tiles: int, device: torch.device) -> int:
@@ -83,7 +99,7 @@ def _programs(tiling: _Tiling, lanes: int, blocks: int, tiles: int, device: torc
 
 
 @triton.jit
-def _block_outputs(
+def block_outputs(
     block: tl.tensor, place: tl.tensor, outputs: tl.tensor, BN: tl.constexpr, GATED: tl.constexpr
 ) -> tl.tensor:
     """The output at each place of a block. When GATED, eight gates alternate with their eight values.
@@ -140,7 +156,7 @@ def _sum_parts(part_ptr: tl.tensor, first: tl.tensor, last: tl.tensor) -> tl.ten
 
 
 @triton.jit
-def _store(
+def store_block(
     out_ptr: tl.tensor,
     acc: tl.tensor,
     block: tl.tensor,
@@ -199,7 +215,7 @@ def _packed_product(
     for block in tl.range(run_begin // tiles, tl.cdiv(run_end, tiles), num_stages=1):
         start = block * tiles
         begin, end = tl.maximum(run_begin - start, 0), tl.minimum(run_end - start, tiles)
-        output = _block_outputs(block, tl.arange(0, BN), outputs, BN, GATED)
+        output = block_outputs(block, tl.arange(0, BN), outputs, BN, GATED)
         if BN > _TILE:  # the last block may reach past the padding
             output = tl.where(output < tl.cdiv(outputs, _TILE) * _TILE, output, output % _TILE)
         output = tl.max_contiguous(tl.multiple_of(output, 8), 8)
@@ -226,7 +242,7 @@ def _packed_product(
                 number, place, value = following, next_place, next_value
 
         if first_sharer == last_sharer:
-            _store(out_ptr, acc, block, row, rows, outputs, GATED)
+            store_block(out_ptr, acc, block, row, rows, outputs, GATED)
         else:
             meeting = tl.program_id(0) * (programs + blocks) + block
             part_ptr = parts_ptr + meeting * BN * BM + tl.arange(0, BN)[:, None] * BM + tl.arange(0, BM)[None, :]
@@ -234,7 +250,7 @@ def _packed_product(
             tl.debug_barrier()
             if tl.atomic_add(arrivals_ptr + meeting, 1) == last_sharer - first_sharer:
                 total = _sum_parts(part_ptr, first_sharer, last_sharer)
-                _store(out_ptr, total, block, row, rows, outputs, GATED)
+                store_block(out_ptr, total, block, row, rows, outputs, GATED)
                 tl.store(arrivals_ptr + meeting, 0)
 
 
@@ -244,11 +260,22 @@ def _arrivals(device: torch.device) -> Tensor:
     return torch.zeros(_MOST_SHARED_BLOCKS, dtype=torch.int32, device=device)
 
 
-def _multiply(x: Tensor, weight: Packed, out: Tensor, gated: bool) -> Tensor:
-    tiling = _tiling(x, weight)
-    lanes = triton.cdiv(len(x), tiling.rows)
+def multiply_packed(
+    x: Tensor, weight: Packed, dtype: torch.dtype, *, gated: bool = False, exact: bool = False
+) -> Tensor:
+    """If `exact`, the runs of tiles depend on the weight alone, and so does the order of every sum."""
+    dealt_rows = _USUAL_ROWS if exact else len(x)
+    tiling = _tiling(x, dealt_rows, weight)
     blocks = triton.cdiv(weight.outputs, tiling.outputs)
-    programs = _programs(tiling, lanes, blocks, weight.words.shape[1], x.device)
+    programs = _programs(tiling, triton.cdiv(dealt_rows, tiling.rows), blocks, weight.words.shape[1], x.device)
+    if exact:
+        tiling = _exact_tiling(x, weight, tiling)
+    lanes = triton.cdiv(len(x), tiling.rows)
+    most_lanes = _MOST_SHARED_BLOCKS // (programs + blocks)
+    if lanes > most_lanes:
+        pieces = x.split(most_lanes * tiling.rows)
+        return torch.cat([multiply_packed(piece, weight, dtype, gated=gated, exact=exact) for piece in pieces])
+    out = x.new_empty(len(x), weight.outputs // 2 if gated else weight.outputs, dtype=dtype)
     parts = x.new_empty(lanes * (programs + blocks), tiling.outputs, tiling.rows, dtype=torch.float32)
     _packed_product[(lanes, programs)](
         x,
@@ -282,11 +309,15 @@ def packed_product(x: Tensor, weight: Packed, dtype: torch.dtype | None = None) 
     dtype = dtype or x.dtype
     if len(x) > _MOST_FEW_ROWS and dtype == x.dtype:
         return x @ unpack(weight, dtype).T
-    return _multiply(x, weight, x.new_empty(len(x), weight.outputs, dtype=dtype), gated=False)
+    return multiply_packed(x, weight, dtype)
+
+
+def can_gate(weight: Packed) -> bool:
+    """Whether a product's kernel can apply `silu_mul` itself: each half of the outputs must be whole bands."""
+    return weight.outputs % (2 * BAND) == 0
 
 
 def packed_silu_mul(x: Tensor, weight: Packed) -> Tensor:
-    halves_are_whole_bands = weight.outputs % (2 * BAND) == 0
-    if len(x) > _MOST_FEW_ROWS or not halves_are_whole_bands:
+    if len(x) > _MOST_FEW_ROWS or not can_gate(weight):
         return silu_mul(packed_product(x, weight))
-    return _multiply(x, weight, x.new_empty(len(x), weight.outputs // 2), gated=True)
+    return multiply_packed(x, weight, x.dtype, gated=True)

@@ -7,8 +7,8 @@ the code. It gives each warp queries of its own only if no product is wider than
 otherwise the warps meet at every step; so a head's dimensions are cut into *pieces*. And it reads the queries from
 shared memory at every step, which takes room that the keys need, unless they are *pinned* in registers.
 
-Keys and values in 8 bits are decoded in registers without their scales, which multiply the far fewer scores and weights
-instead. `scales` is then a pair of pointers, to the keys' and to the values'. Otherwise it is None.
+Keys in 8 bits are multiplied as integers, and values are decoded in registers. Their scales multiply the far fewer
+scores and weights. `scales` is then a pair of pointers, to the keys' and to the values'. Otherwise it is None.
 """
 
 from typing import NamedTuple
@@ -20,7 +20,7 @@ from torch import Tensor
 
 from ..layouts import PAGE_SIZE
 from .hardware import hardware, tile
-from .int8_kv import load_decoded, load_scales
+from .int8_kv import load_coded_queries, load_decoded, load_key_codes, load_scales
 
 _PAGE = tl.constexpr(PAGE_SIZE)
 
@@ -51,10 +51,11 @@ def choose_tiling(q: Tensor, rows: int, *, prefill: bool, int8: bool) -> Tiling:
         return Tiling(queries, 64, 8 if queries == 128 else 4, 2, least_pieces)
     if dim == 128:
         return Tiling(64, 32, 4, 4, pieces=2, resident=2, pinned=2)
-    # Decoding takes registers, so in int8 half as many pieces are pinned. With more, the loop over keys spills.
     if prefill:
-        return Tiling(128, 32, 8, 3, pieces=4, pinned=1 if int8 else 2)
-    return Tiling(64, 16, 4, 4, pieces=4, resident=2, pinned=2 if int8 else 4)
+        return Tiling(128, 32, 8, 3, pieces=4, pinned=2)
+    if int8:
+        return Tiling(64, 32, 4, 2, pieces=4, resident=2)
+    return Tiling(64, 16, 4, 4, pieces=4, resident=2, pinned=4)
 
 
 @triton.jit
@@ -75,20 +76,31 @@ def head_scales(scales_ptr: tl.tensor, kv_head: tl.tensor, locations: tl.tensor,
 
 
 @triton.jit
-def start_softmax(rows_ptr: tl.tensor, D: tl.constexpr, PIECES: tl.constexpr, PINNED: tl.constexpr) -> tl.tensor:
-    """The queries in pieces, and the state of a softmax over no keys: the sum in pieces, the top score, the total."""
-    BM: tl.constexpr = rows_ptr.shape[0]
-    loaded = _load_pieces(rows_ptr, None, D, PIECES)
-    q: tl.tuple = ()
+def load_queries(
+    rows_ptr: tl.tensor, D: tl.constexpr, PIECES: tl.constexpr, PINNED: tl.constexpr, INT8: tl.constexpr
+) -> tl.tensor:
+    """In pieces, or for INT8 as codes and factors."""
+    if INT8:
+        return load_coded_queries(rows_ptr, D)
+    else:
+        loaded = _load_pieces(rows_ptr, None, D, PIECES)
+        q: tl.tuple = ()
+        for piece in tl.static_range(PIECES):
+            one = loaded[piece]
+            if piece < PINNED:  # times the identity, since the result of a product stays in registers
+                dim = tl.arange(0, D // PIECES)
+                one = tl.dot(one, (dim[:, None] == dim[None, :]).to(one.dtype)).to(one.dtype)
+            q += (one,)
+        return q
+
+
+@triton.jit
+def empty_softmax(BM: tl.constexpr, D: tl.constexpr, PIECES: tl.constexpr) -> tl.tensor:
+    """The state of a softmax over no keys: the sum in pieces, the top score, and the total."""
     acc: tl.tuple = ()
-    for piece in tl.static_range(PIECES):
-        one = loaded[piece]
-        if piece < PINNED:  # times the identity, since the result of a product stays in registers
-            dim = tl.arange(0, D // PIECES)
-            one = tl.dot(one, (dim[:, None] == dim[None, :]).to(one.dtype)).to(one.dtype)
-        q += (one,)
+    for _ in tl.static_range(PIECES):
         acc += (tl.zeros((BM, D // PIECES), tl.float32),)
-    return q, (acc, tl.full((BM,), -1e30, tl.float32), tl.zeros((BM,), tl.float32))
+    return acc, tl.full((BM,), -1e30, tl.float32), tl.zeros((BM,), tl.float32)
 
 
 @triton.jit
@@ -101,36 +113,45 @@ def fold_tile(
     present: tl.tensor,
     visible: tl.tensor,
     SCALE: tl.constexpr,
-    PRECISION: tl.constexpr,
+    DTYPE: tl.constexpr,
 ) -> tl.tensor:
-    """One step of the running softmax, in base 2. Keys that are not `present` are not read; None stands for all."""
-    PIECES: tl.constexpr = len(q)
-    D: tl.constexpr = PIECES * q[0].shape[1]
+    """One step of the running softmax, in base 2. Keys that are not `present` are not read; None stands for all.
+
+    A mask that hides nothing changes no bit, and nor does a tile that is all hidden. So that the compiler cannot round
+    the masked form differently, each fused multiply-add is spelt out.
+    """
     acc, top, total = state
+    PIECES: tl.constexpr = len(acc)
+    D: tl.constexpr = PIECES * acc[0].shape[1]
+    PRECISION: tl.constexpr = "tf32x3" if DTYPE == tl.float32 else "tf32"  # noqa: SIM300
     if scales is None:
         k, v = _load_pieces(keys_ptr, present, D, PIECES), _load_pieces(values_ptr, present, D, PIECES)
+        scores = tl.zeros((top.shape[0], keys_ptr.shape[0]), tl.float32)
+        for piece in tl.static_range(PIECES):
+            scores = tl.dot(q[piece], tl.trans(k[piece]), scores, input_precision=PRECISION)
     else:
-        k = load_decoded(keys_ptr, present, D, PIECES, q[0].dtype)
-        v = load_decoded(values_ptr, present, D, PIECES, q[0].dtype)
+        k, v = load_key_codes(keys_ptr, present, D), load_decoded(values_ptr, present, D, PIECES, DTYPE)
         key_scales, value_scales = load_scales(scales[0], present), load_scales(scales[1], present)
-    scores = tl.zeros((top.shape[0], keys_ptr.shape[0]), tl.float32)
-    for piece in tl.static_range(PIECES):
-        scores = tl.dot(q[piece], tl.trans(k[piece]), scores, input_precision=PRECISION)
-    if scales is not None:
-        scores *= key_scales
+        scores = tl.dot(q[0], tl.trans(k), out_dtype=tl.int32).to(tl.float32) * (q[1] * key_scales)
     if visible is not None:
         scores = tl.where(visible, scores, -float("inf"))
     new_top = tl.maximum(top, tl.max(scores, 1) * SCALE)
-    weights = tl.exp2(scores * SCALE - new_top[:, None])
+    weights = tl.exp2(tl.fma(scores, SCALE, -new_top[:, None]))
     kept = tl.exp2(top - new_top)
-    total = total * kept + tl.sum(weights, 1)
+    total = tl.fma(total, kept, tl.sum(weights, 1))
     if scales is not None:
         weights *= value_scales
-    weights = weights.to(v[0].dtype)
+    weights = weights.to(DTYPE)
     folded: tl.tuple = ()
     for piece in tl.static_range(PIECES):
         folded += (tl.dot(weights, v[piece], acc[piece] * kept[:, None], input_precision=PRECISION),)
     return folded, new_top, total
+
+
+@triton.jit
+def _scales_at(scales_ptr: tl.tensor, location: tl.tensor, key: tl.tensor) -> tl.tensor:
+    """A tile's scales start on a multiple of 16 bytes, which lets them be read four at a time."""
+    return tl.multiple_of(scales_ptr + location + key, 16)
 
 
 @triton.jit
@@ -149,7 +170,7 @@ def fold_pages(
     MASKED: tl.constexpr,
     WIDTH: tl.constexpr,
     BN: tl.constexpr,
-    PRECISION: tl.constexpr,
+    DTYPE: tl.constexpr,
 ) -> tl.tensor:
     """Fold in positions [begin, end). When MASKED, the last tile may be partial and each row sees [oldest, newest].
 
@@ -160,7 +181,9 @@ def fold_pages(
     for first in range(begin, end, BN):
         location = page.to(tl.int64) * _PAGE + first % _PAGE.value
         at = location * WIDTH
-        tile_scales = None if scales is None else (scales[0] + location + key, scales[1] + location + key)
+        tile_scales = (
+            None if scales is None else (_scales_at(scales[0], location, key), _scales_at(scales[1], location, key))
+        )
         page = tl.load(pages_ptr + (first + BN) // _PAGE, first + BN < end, 0)  # a turn early, so nothing waits for it
         if MASKED:
             position = first + key
@@ -174,11 +197,11 @@ def fold_pages(
                 position < end,
                 visible,
                 SCALE,
-                PRECISION,
+                DTYPE,
             )
         else:
             state = fold_tile(
-                state, q, k_ptr + at + key * WIDTH, v_ptr + at + key * WIDTH, tile_scales, None, None, SCALE, PRECISION
+                state, q, k_ptr + at + key * WIDTH, v_ptr + at + key * WIDTH, tile_scales, None, None, SCALE, DTYPE
             )
     return state
 

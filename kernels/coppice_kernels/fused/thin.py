@@ -36,8 +36,10 @@ def _thin_product(
 
 
 def thin_product(x: Tensor, weight: Tensor) -> Tensor:
-    if len(x) > _MOST_ROWS:
-        return F.linear(x, weight)
+    return F.linear(x, weight) if len(x) > _MOST_ROWS else multiply_thin(x, weight)
+
+
+def multiply_thin(x: Tensor, weight: Tensor) -> Tensor:
     out = x.new_empty(len(x), len(weight))
     _thin_product[(triton.cdiv(len(x), _EDGE), triton.cdiv(len(weight), _EDGE))](
         x, weight, out, x.stride(0), len(x), *weight.shape, _EDGE, 1024, num_warps=4

@@ -6,6 +6,9 @@ from .conv import commit_conv, tree_conv
 from .copies import copy_runs, graft
 from .copy_paths import add_copy_path, tally_copies
 from .delta import commit_delta, prefill_delta, tree_delta
+from .dense import dense_product
+from .exact import exact_replacements
+from .exact_delta import walk_delta
 from .experts import expert_product
 from .gather import gather_rows
 from .kv import commit_kv, rotate_store
@@ -33,6 +36,8 @@ __all__ = [
     "commit_kv",
     "copy_runs",
     "cross_entropy",
+    "dense_product",
+    "exact_replacements",
     "expert_product",
     "gated_norm",
     "gather_rows",
@@ -55,4 +60,5 @@ __all__ = [
     "tree_conv",
     "tree_delta",
     "unpack",
+    "walk_delta",
 ]  # fmt: skip

@@ -10,28 +10,32 @@ from ..int8_kv import Int8Kv, Kv
 from ..layouts import PAGE_SIZE
 
 
-def _read(kv: Kv, choose: Callable[[Tensor], Tensor], dtype: torch.dtype) -> Tensor:
+def read_kv(kv: Kv, choose: Callable[[Tensor], Tensor], dtype: torch.dtype) -> Tensor:
     """The keys and values at the locations that `choose` takes from a tensor."""
     if isinstance(kv, Int8Kv):
         return Int8Kv(choose(kv.words), choose(kv.scales)).decode(dtype)
     return choose(kv)
 
 
-def _gather(kv: Kv, pages: Tensor, length: int, dtype: torch.dtype) -> Tensor:
+def gather_kv(kv: Kv, pages: Tensor, length: int, dtype: torch.dtype) -> Tensor:
     used = pages[: -(-length // PAGE_SIZE)]
 
     def choose(held: Tensor) -> Tensor:
         return held.unflatten(2, (-1, PAGE_SIZE)).index_select(2, used).flatten(2, 3)[:, :, :length]
 
-    return _read(kv, choose, dtype)
+    return read_kv(kv, choose, dtype)
 
 
-def _attend(q: Tensor, kv: Tensor, visible: Tensor) -> Tensor:
+def as_multiplied(q: Tensor, kv: Kv) -> Tensor:
+    return Int8Kv.encode(q).decode(q.dtype) if isinstance(kv, Int8Kv) else q
+
+
+def attend(q: Tensor, kv: Tensor, visible: Tensor | None) -> Tensor:
     out = F.scaled_dot_product_attention(q.transpose(0, 1)[None], kv[:1], kv[1:], visible, enable_gqa=True)
     return out[0].transpose(0, 1).flatten(1)
 
 
-def _gated(parts: list[Tensor], gate: Tensor | None) -> Tensor:
+def gated(parts: list[Tensor], gate: Tensor | None) -> Tensor:
     out = torch.cat(parts)
     return out if gate is None else (out * gate.float().sigmoid()).to(out.dtype)
 
@@ -52,24 +56,26 @@ def tree_attention(
     With a window, position p sees cached position j only if p - j < window. `slots` is [B] and `positions` [R].
     Returns [R, heads * D], times the sigmoid of `gate` if there is one. The scratch has the cache's format.
     """
+    q = as_multiplied(q, kv)
     nodes = mask.shape[1]
-    own = _read(scratch, lambda held: held[:, :, : len(q)], q.dtype)
+    own = read_kv(scratch, lambda held: held[:, :, : len(q)], q.dtype)
     parts = []
     for b, (slot, length) in enumerate(zip(slots.tolist(), positions[::nodes].tolist(), strict=True)):
         rows = slice(b * nodes, (b + 1) * nodes)
-        both = torch.cat([_gather(kv, pages[slot], length, q.dtype), own[:, :, rows]], dim=2)
+        both = torch.cat([gather_kv(kv, pages[slot], length, q.dtype), own[:, :, rows]], dim=2)
         visible = F.pad(mask[b].bool(), (length, 0), value=True)
         if window:
             visible[:, :length] = positions[rows, None] - torch.arange(length, device=q.device) < window
-        parts.append(_attend(q[rows], both, visible))
-    return _gated(parts, gate)
+        parts.append(attend(q[rows], both, visible))
+    return gated(parts, gate)
 
 
 def prefill_attention(q: Tensor, gate: Tensor | None, kv: Kv, pages: Tensor, spans: Tensor, longest: int) -> Tensor:
     """Causal attention for packed spans whose own keys are already cached. `longest` bounds a span's rows."""
+    q = as_multiplied(q, kv)
     parts = []
     for slot, start, row, count in spans.tolist():
         keys = torch.arange(start + count, device=q.device)
-        cached = _gather(kv, pages[slot], start + count, q.dtype)
-        parts.append(_attend(q[row : row + count], cached, keys <= keys[start:, None]))
-    return _gated(parts, gate)
+        cached = gather_kv(kv, pages[slot], start + count, q.dtype)
+        parts.append(attend(q[row : row + count], cached, keys <= keys[start:, None]))
+    return gated(parts, gate)

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-def _inputs(x: Tensor, tails: Tensor, slots: Tensor, sources: Tensor) -> Tensor:
+def inputs_at(x: Tensor, tails: Tensor, slots: Tensor, sources: Tensor) -> Tensor:
     """[R, K, C]: a row of x for each source that is one, and an entry of the slot's tail for each negative one."""
     return torch.where(sources[..., None] >= 0, x[sources.clamp(min=0)], tails[slots[:, None], sources.clamp(max=-1)])
 
@@ -27,7 +27,11 @@ def tree_conv(
     """
     if stash is not None:
         stash[: len(x)] = x
-    y = F.silu((_inputs(x, tails, slots, history).float() * weight[:-1]).sum(1) + x.float() * weight[-1])
+    return convolve(inputs_at(x, tails, slots, history), x, weight, key_heads, key_dim)
+
+
+def convolve(earlier: Tensor, x: Tensor, weight: Tensor, key_heads: int, key_dim: int) -> Tensor:
+    y = F.silu((earlier.float() * weight[:-1]).sum(1) + x.float() * weight[-1])
     qk = y[:, : 2 * key_heads * key_dim].unflatten(1, (2, key_heads, key_dim))
     qk *= (qk.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
     qk[:, 0] *= key_dim**-0.5
@@ -43,4 +47,4 @@ def commit_conv(tails: Tensor, x: Tensor, slots: Tensor, history: Tensor, last: 
     last = last[counts > 0]
     sources = torch.cat([history[last, 1:], last[:, None]], dim=1)
     for layer_tails, layer_x in zip(tails, x, strict=True):
-        layer_tails[slots] = _inputs(layer_x, layer_tails, slots, sources)
+        layer_tails[slots] = inputs_at(layer_x, layer_tails, slots, sources)

@@ -9,7 +9,7 @@ from ..layouts import DeltaGates, DeltaStash
 _CHUNK = 64
 
 
-def _per_head(qkv: Tensor, gates: DeltaGates, states: Tensor) -> list[Tensor]:
+def per_head(qkv: Tensor, gates: DeltaGates, states: Tensor) -> list[Tensor]:
     """q, k, v, beta and log-decay in float32, each [value_heads, R, width]."""
     _, heads, key_dim, value_dim = states.shape
     qk = qkv[:, : -heads * value_dim].unflatten(1, (2, -1, key_dim))
@@ -43,7 +43,7 @@ def tree_delta(
 
     `states` [slots, value_heads, key_dim, value_dim] is float32 and only read. No node is deeper than `max_depth`.
     """
-    inputs = _per_head(qkv, gates, states)
+    inputs = per_head(qkv, gates, states)
     nodes = mask.shape[1]
     key_width = stash.keys[0].numel()
     stash.keys.flatten(1)[: len(qkv)] = qkv[:, key_width : 2 * key_width]
@@ -68,7 +68,7 @@ def commit_delta(states: Tensor, stash: DeltaStash, slots: Tensor, path: Tensor,
 
 def prefill_delta(qkv: Tensor, gates: DeltaGates, states: Tensor, spans: Tensor, longest: int) -> Tensor:
     """Outputs for packed spans, whose slots' states advance. `longest` bounds a span's rows."""
-    inputs = _per_head(qkv, gates, states)
+    inputs = per_head(qkv, gates, states)
     causal = torch.ones(_CHUNK, _CHUNK, dtype=torch.bool, device=qkv.device).tril()
     parts = []
     for slot, _, row, count in spans.tolist():
