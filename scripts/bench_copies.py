@@ -73,8 +73,8 @@ def measure(path: Path, config: EngineConfig, sampling: SamplingParams, checked:
         workers = LocalExecutor(Workers.load(pair)).workers
         assert workers.drafter
         readings = readings or [read(workers.target, *one) for one in answered]
-        rounds = [replay(workers.drafter, reading, int(config.tree_nodes)) for reading in readings]
-        same = engine_rounds(pair, answered[:checked]) == rounds[:checked]
+        rounds = replay(workers.drafter, readings, int(config.tree_nodes))
+        same = not checked or engine_rounds(pair, answered[:checked]) == rounds[:checked]
         agreed &= same
         tokens = sum(map(sum, rounds))
         figures = {
@@ -84,7 +84,7 @@ def measure(path: Path, config: EngineConfig, sampling: SamplingParams, checked:
             "tokens": tokens,
             "tokens_per_round": round(tokens / sum(map(len, rounds)), 3),
             "median_prompt": round(median(map(mean, rounds)), 2),
-            "engine_agrees": same,
+            "engine_agrees": same if checked else None,
         }
         print(json.dumps(figures), flush=True)
     return agreed
@@ -95,7 +95,9 @@ def main() -> int:
     parser.add_argument("files", nargs="+", type=Path)
     parser.add_argument("--max-tokens", type=int, default=192)
     parser.add_argument("--temperature", type=float, default=0)
-    parser.add_argument("--checked", type=int, default=1, help="prompts of each file that an engine also runs")
+    parser.add_argument(
+        "--checked", type=int, default=1, help="prompts of each file that an engine also runs; it needs float32"
+    )
     EngineConfig.add_flags(parser)
     parser.set_defaults(tree_nodes=32, max_num_seqs=1, max_model_len=2048, enable_prefix_caching=False)
     flags = parser.parse_args()

@@ -13,6 +13,7 @@ import random
 import shutil
 import tempfile
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from statistics import mean
 
@@ -24,6 +25,8 @@ from coppice.engine.executor import LocalExecutor
 from coppice.pair import resolve
 from coppice.text.prompts import read_prompts
 from coppice.text.tokenizer import Tokenizer
+from coppice.train.config import TrainConfig
+from coppice.train.run import train
 from coppice.weights.config_file import ConfigFile
 from coppice.weights.hub import HEAD_FILE
 from coppice.weights.writing import write_config
@@ -45,7 +48,7 @@ def without_head(config: EngineConfig, folder: Path) -> str:
 
 class Exam:
     def __init__(self, config: EngineConfig, files: list[Path], each: int | None, sampling: SamplingParams) -> None:
-        self._config = replace(config, tree_nodes=NODES, max_num_seqs=1)
+        self._config = replace(config, tree_nodes=NODES)
         target = self._workers(self._config).target
         self._readings: dict[str, list[Reading]] = {
             path.stem: [read(target, *one) for one in answer(config, prompts_of(path, config)[:each], sampling)]
@@ -59,10 +62,7 @@ class Exam:
     def tokens_per_round(self, drafter: str, copies: bool) -> dict[str, float]:
         worker = self._workers(replace(self._config, drafter=drafter, copy_drafts=copies)).drafter
         assert worker
-        return {
-            name: mean(count for reading in readings for count in replay(worker, reading, NODES))
-            for name, readings in self._readings.items()
-        }
+        return {name: mean(chain(*replay(worker, readings, NODES))) for name, readings in self._readings.items()}
 
 
 def plot(curves: dict[str, dict[int, float]], path: Path) -> None:
@@ -77,10 +77,27 @@ def plot(curves: dict[str, dict[int, float]], path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
+def train_offline(config: EngineConfig, traffic: list[list[int]], flags: argparse.Namespace, folder: Path) -> str:
+    """The head that `coppice train` makes of the same requests."""
+    prompts = folder / "traffic.jsonl"
+    prompts.write_text("".join(json.dumps({"prompt_token_ids": prompt}) + "\n" for prompt in traffic))
+    settings = TrainConfig(
+        model=config.model,
+        drafter=config.drafter,
+        freeze_drafter=True,
+        temperatures=(0.0,),
+        max_tokens=flags.max_tokens,
+        max_num_seqs=64,
+        steps=flags.offline_steps,
+    )
+    train(settings, [prompts], [], folder / "offline")
+    return str(folder / "offline")
+
+
 def measure(flags: argparse.Namespace, config: EngineConfig, folder: Path) -> dict[str, dict[int, float]]:
     plain = without_head(config, folder / "plain")
-    learned = folder / "learned"
-    config = replace(config, drafter=plain)
+    learned = Path(config.learned_dir or folder / "learned")
+    config = replace(config, drafter=plain, learned_dir=None)
     sampling = SamplingParams(max_tokens=flags.max_tokens)
     exam = Exam(config, flags.evaluate, flags.each, sampling)
 
@@ -90,8 +107,6 @@ def measure(flags: argparse.Namespace, config: EngineConfig, folder: Path) -> di
         print(json.dumps({"variant": name, **facts, **figures}), flush=True)
         return figures["mean"]
 
-    if flags.offline:
-        report("trained offline", flags.offline, copies=False)
     traffic = [prompt for path in flags.traffic for prompt in prompts_of(path, config)]
     traffic = [prompt for prompt in traffic if len(prompt) + flags.max_tokens <= (config.max_model_len or 0)]
     if len(traffic) < max(flags.points):
@@ -110,6 +125,11 @@ def measure(flags: argparse.Namespace, config: EngineConfig, folder: Path) -> di
         facts = {"requests": served, **{name: engine.counts()[f"learning_{name}"] for name in ("rounds", "heads")}}
         for name, curve in curves.items():
             curve[served] = report(name, drafter, name == "with copies", **facts)
+    del engine
+    if flags.offline_steps:
+        offline = train_offline(config, traffic[:served], flags, folder)
+        for name in curves:
+            report(f"trained offline, {name}", offline, name == "with copies", requests=served)
     return curves
 
 
@@ -120,10 +140,10 @@ def main() -> None:
     parser.add_argument("--each", type=int, help="prompts to take from each file of --evaluate; by default all")
     parser.add_argument("--points", nargs="+", type=int, default=[0, 100, 250, 500, 1000, 2000])
     parser.add_argument("--max-tokens", type=int, default=256)
-    parser.add_argument("--offline", help="a drafter whose head `coppice train` made, to compare with")
+    parser.add_argument("--offline-steps", type=int, help="also train a head on the traffic with `coppice train`")
     parser.add_argument("--plot", type=Path)
     EngineConfig.add_flags(parser)
-    parser.set_defaults(tree_nodes=NODES, max_model_len=2048, enable_prefix_caching=False)
+    parser.set_defaults(tree_nodes=NODES, max_model_len=1024, enable_prefix_caching=False)
     flags = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         curves = measure(flags, EngineConfig.from_flags(flags), Path(folder))

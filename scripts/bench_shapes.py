@@ -5,9 +5,12 @@
     auto       `--tree-nodes auto` with a useless drafter, against speculation off
     controls   penalties, logprobs, a schema, a parent-token head, MTP
     formats    16 and 32 nodes in each format, against one plain token
+    drafting   32 nodes, without and with copies and the recording of rounds
+    lesson     the steps of learning a head, for one of which a request may wait
+    exact      32 nodes and prefill at 1k and 32k, without and with `exact`
     experts    a mixture of experts
     prefill    32k tokens, with packed weights and without
-    long       the int4 27B at a context of 128k
+    long       the int4 27B at a context of 128k, with a cache in bfloat16 and in int8
     shard      one of two ranks with the drafter
     turns      the next turn of a 32k conversation, against the first
     capped     the int4 27B with 64k of context, under a cap of 46 GiB
@@ -90,6 +93,16 @@ def runs(benchmark: str, scratch: Path) -> list[tuple[str, EngineConfig, dict[st
             ("NVFP4, 32 nodes", shapes("qwen3.6-27b-nvfp4-only", tree_nodes=32), {"accept": 16}),
             ("NVFP4 with FP8, 32 nodes", shapes("qwen3.6-27b-nvfp4", tree_nodes=32), {"accept": 16}),
         ]
+    usual = replace(tree, tree_nodes=32)
+    if benchmark == "drafting":
+        both = replace(usual, copy_drafts=True, learn=True)
+        return [("neither", usual, {"accept": 16}), ("copies and recording", both, {"accept": 16})]
+    if benchmark == "exact":
+        return [
+            (f"{name}, {context} tokens", replace(usual, exact=exact), {"accept": 16, "context": context})
+            for context in (1024, 32768)
+            for name, exact in (("fastest", False), ("exact", True))
+        ]
     if benchmark == "experts":
         return [("35B-A3B", shapes("qwen3.6-35b-a3b", tree_nodes=16), {"accept": 16})]
     if benchmark == "prefill":
@@ -98,7 +111,14 @@ def runs(benchmark: str, scratch: Path) -> list[tuple[str, EngineConfig, dict[st
             for name, packed in (("unpacked", False), ("packed", True))
         ]
     if benchmark == "long":
-        return [("int4, 128k", int4, {"accept": 16, "context": 131_072, "rounds": 20})]
+        return [
+            (
+                f"int4, 128k, {cache} cache",
+                replace(int4, kv_cache_dtype=cache),
+                {"accept": 16, "context": 131_072, "rounds": 20},
+            )
+            for cache in ("auto", "int8")
+        ]
     if benchmark == "shard":
         return [
             (name, replace(config, tree_nodes=32, tensor_parallel_size=2), {"accept": 16, "rounds": 20})
@@ -142,6 +162,19 @@ def capped() -> dict[str, Any]:
     return {"tokens": 65_500 + len(done.token_ids), "driver_gib": round((total - free) / 2**30, 1), **engine.counts()}
 
 
+def lesson() -> dict[str, Any]:
+    """A random drafter gives one row to learn from in each round. The target's format plays no part in a lesson."""
+    engine = Engine(shapes("qwen3.6-27b-int4", tree_nodes=4, max_model_len=512, learn=True))
+    prompts = [random.Random(seed).choices(range(200_000), k=8) for seed in range(16)]
+    list(generate(engine, prompts, SamplingParams(max_tokens=260, ignore_eos=True), len(prompts)))
+    ends = [time.perf_counter()]
+    while engine.learn():
+        ends.append(time.perf_counter())
+    steps = np.diff(ends) * 1e3
+    times = {"median_ms": round(np.median(steps), 1), "longest_ms": round(steps.max(), 1)}
+    return {"steps": len(steps), **times, "heads": engine.counts()["learning_heads"]}
+
+
 def _train(cap_gib: int, frozen: bool) -> dict[str, Any]:
     gc.collect()
     torch.cuda.empty_cache()
@@ -166,15 +199,25 @@ def training() -> dict[str, Any]:
 
 
 def main() -> None:
-    others = {"turns": turns, "capped": capped, "training": training}
+    others = {"turns": turns, "lesson": lesson, "capped": capped, "training": training}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    rounds = ("table", "sizes", "auto", "controls", "formats", "experts", "prefill", "long", "shard")
+    rounds = (
+        "table",
+        "sizes",
+        "auto",
+        "controls",
+        "formats",
+        "drafting",
+        "exact",
+        "experts",
+        "prefill",
+        "long",
+        "shard",
+    )
     parser.add_argument("benchmarks", choices=(*rounds, *others), nargs="+")
     parser.add_argument("--as-sm86", action="store_true")
     parser.add_argument("--unpacked", action="store_true", help="weights in 16 bits, and the exact drafter")
-    parser.add_argument("--kv-cache-dtype", choices=("auto", "int8"), default="auto")
     flags = parser.parse_args()
-    COMMON.update(kv_cache_dtype=flags.kv_cache_dtype)
     if flags.unpacked:
         COMMON.update(pack_weights=False, drafter_quantization="none", max_num_batched_tokens=2048)
     if flags.as_sm86:

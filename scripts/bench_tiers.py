@@ -1,7 +1,7 @@
 """The prefix cache's host and disk tiers: a returning turn against a cold one, and the cost to another stream.
 
 Conversations take turns on a device cache that has room for two of them. The defaults are the 27B's shapes with random
-weights, which needs a GPU with 80 GB, 64 GiB of host memory, and 64 GiB of disk in --folder.
+weights, which needs a GPU with 80 GB, 64 GiB of host memory, and 44 GiB of disk in --folder.
 """
 
 import argparse
@@ -139,6 +139,7 @@ def main() -> None:
     parser.add_argument("--conversations", type=int, default=8)
     parser.add_argument("--tokens", type=int, default=65_536, help="in each conversation")
     parser.add_argument("--folder", help="on the disk to measure; by default the system's temporary one")
+    parser.add_argument("--disk-cache-gb", type=float, default=44)
     parser.add_argument("--as-sm86", action="store_true")
     flags = parser.parse_args()
     if flags.as_sm86:
@@ -151,6 +152,7 @@ def main() -> None:
         language_model_only=True,
         tree_nodes=32,
         max_num_seqs=2,
+        disk_cache_gb=flags.disk_cache_gb,
         max_model_len=max(longest, STREAM_TOKENS + 3),
         num_gpu_blocks_override=2 * pages_for(longest),
     )

@@ -10,6 +10,7 @@ import json
 import random
 import re
 import signal
+import subprocess
 import sys
 import tempfile
 import time
@@ -74,10 +75,13 @@ def make_cases(count: int, vocabulary: int, rng: random.Random) -> Iterator[Case
         yield Case(prompt, sampling, extras, patience, chunks)
 
 
-def gpu_bytes(flags: argparse.Namespace) -> int:
-    """What all processes hold, as the driver counts it."""
-    free, total = torch.cuda.mem_get_info() if flags.device == "cuda" else (0, 0)
-    return total - free
+def gpu_bytes(flags: argparse.Namespace, processes: list[psutil.Process]) -> int:
+    """What they hold, as the driver counts it."""
+    if flags.device != "cuda":
+        return 0
+    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+    held = (map(int, line.split(",")) for line in subprocess.check_output(query, text=True).splitlines())
+    return sum(mebibytes << 20 for pid, mebibytes in held if pid in {process.pid for process in processes})
 
 
 async def ask(client: httpx.AsyncClient, case: Case) -> str | None:
@@ -133,7 +137,7 @@ async def load(url: str, server: psutil.Process, cases: list[Case], flags: argpa
         for share in (SETTLED, 1):
             await reach(share)
             sizes = {title: sum(p.memory_full_info().uss for p in processes(title)) for title in TITLES}
-            memory.append(sizes | {"GPU": gpu_bytes(flags)})
+            memory.append(sizes | {"GPU": gpu_bytes(flags, server.children(recursive=True))})
 
     async with httpx.AsyncClient(base_url=url, timeout=400, limits=httpx.Limits(max_connections=None)) as client:
         await asyncio.gather(meddle(), *(work() for _ in range(flags.clients)))
@@ -155,12 +159,11 @@ def soak(flags: argparse.Namespace, folder: Path) -> list[str]:
     page_gib = Workers.load(resolve(replace(plain, device="cpu"))).memory()[0].page_bytes / 2**30
     command += [f"--{tier}-cache-gb={pages * page_gib}" for tier, pages in TIER_PAGES.items()]
     earlier_files = set(Path("/dev/shm").iterdir())
-    before = gpu_bytes(flags)
     with running(command, folder / "log", "is serving") as process:
         server, began = psutil.Process(process.pid), time.monotonic()
         report = asyncio.run(load(f"http://127.0.0.1:{port}", server, cases, flags))
         report["seconds"], family = round(time.monotonic() - began), server.children(recursive=True)
-    report["gpu_mib_left"] = (gpu_bytes(flags) - before) / 2**20
+    report["gpu_mib_left"] = gpu_bytes(flags, family) / 2**20
     report["left_in_shm"] = sorted(file.name for file in set(Path("/dev/shm").iterdir()) - earlier_files)
     on_disk = sum(file.stat().st_size for file in (folder / "cache").glob("*/*"))
     log = (folder / "log").read_text()
@@ -190,6 +193,7 @@ def soak(flags: argparse.Namespace, folder: Path) -> list[str]:
         "the log does not name one hung rank": len(report["blamed"]) == 1 and " and " not in report["blamed"][0],
         "a replaced replica left a process": report["processes"] == [1, 1, 1, 1, flags.ranks],
         "memory grew": all(last <= first * (1 + MOST_GROWTH) for first, last in report["memory_mib"].values()),
+        "nvidia-smi shows none of the server's processes": flags.device == "cpu" or report["memory_mib"]["GPU"][0],
         "GPU memory outlived the server": report["gpu_mib_left"] <= 0,
         "a process outlived the server": not any(is_alive(member.pid) for member in family),
     }
@@ -199,7 +203,7 @@ def soak(flags: argparse.Namespace, folder: Path) -> list[str]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=("hybrid", "parity"), default="hybrid", help="which tiny pair to serve")
-    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="cuda needs a GPU to itself")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--ranks", type=int, default=1)

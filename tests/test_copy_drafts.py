@@ -162,7 +162,16 @@ def test_a_replay_gives_an_engine_s_rounds(counting):
     workers = LocalExecutor(Workers.load(resolve(counting.config(copy_drafts=True, tree_nodes=40)))).workers
     reading = read(workers.target, REPEAT, ANSWER, SamplingParams())
     for _ in range(2):
-        assert [replay(workers.drafter, reading, 40)] == rounds(engine, REPEAT)
+        assert replay(workers.drafter, [reading], 40) == rounds(engine, REPEAT)
+
+
+def test_texts_replayed_together_have_the_rounds_that_they_have_alone(hybrid):
+    config = hybrid.config(speculation="tree", tree_nodes=64, max_num_seqs=3)
+    workers = LocalExecutor(Workers.load(resolve(config))).workers
+    texts = [(random_prompt(length), random_prompt(length + 20)) for length in (70, 3, 30, 9)]
+    readings = [read(workers.target, *text, SamplingParams()) for text in texts]
+    alone = [rounds for reading in readings for rounds in replay(workers.drafter, [reading], 64)]
+    assert replay(workers.drafter, readings, 64) == alone and all(max(rounds) > 1 for rounds in alone)
 
 
 def test_an_answer_is_cut_where_its_loop_begins():

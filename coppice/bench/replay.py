@@ -4,10 +4,16 @@ A tree cannot change the output, so a round's accepted path follows from the ans
 each text once, and only the drafter runs for each round. That makes it cheap to compare drafters on the same text.
 """
 
+from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
-from coppice_kernels.layouts import PLACE, pages_for
+import numpy as np
+import torch
 
+from coppice_kernels.layouts import PAGE_SIZE, PLACE, pages_for
+
+from ..devices import upload_together
 from ..models.batches import Span
 from ..request import SamplingParams
 from ..workers.drafters.base import DrafterWorker
@@ -38,23 +44,56 @@ def read(target: TargetWorker, prompt: list[int], answer: list[int], sampling: S
     return Reading(text, len(prompt), plan, features[: len(text)].clone())
 
 
-def replay(drafter: DrafterWorker, reading: Reading, nodes: int) -> list[int]:
-    """The tokens of each round, as an engine would report them if the answer's length were its limit."""
-    text = reading.text
-    drafter.step(reading.plan)
-    rounds = []
-    absorbed = 0
-    length = reading.prompt_length
-    while length < len(text) - 1:
-        features = reading.features[absorbed:length].clone()
-        features[:, PLACE.LENGTH] = length
-        features[:, PLACE.ANCHOR] = text[length]
-        drafter.absorb(features)
-        absorbed = length
-        trees = drafter.step(StepPlan(slots=(0,), nodes=nodes))
+def replay(drafter: DrafterWorker, readings: Sequence[Reading], nodes: int) -> list[list[int]]:
+    """The tokens of each text's rounds, as an engine would report them if the answer's length were its limit.
+
+    As many texts go together as the drafter can draft for.
+    """
+    most = drafter.shapes.batches[nodes][-1]
+    waves = (readings[first : first + most] for first in range(0, len(readings), most))
+    return [rounds for wave in waves for rounds in _replay_together(drafter, wave, nodes)]
+
+
+def _seat(drafter: DrafterWorker, readings: Sequence[Reading]) -> Features:
+    """Give each text a slot and pages. Returns all their features, end to end."""
+    features = []
+    first_page = 0
+    for slot, reading in enumerate(readings):
+        (admission,), (span,) = reading.plan.admissions, reading.plan.spans
+        pages = range(first_page, first_page + pages_for(len(reading.text)))
+        grant = Grant(slot, 0, list(pages))
+        drafter.step(StepPlan((admission._replace(slot=slot),), (grant,), (span._replace(slot=slot),)))
+        features.append(reading.features.clone())
+        features[-1][:, PLACE.SLOT] = slot
+        features[-1][:, PLACE.LOCATION] += first_page * PAGE_SIZE
+        first_page = pages.stop
+    return torch.cat(features)
+
+
+def _replay_together(drafter: DrafterWorker, readings: Sequence[Reading], nodes: int) -> list[list[int]]:
+    features = _seat(drafter, readings)
+    texts = [reading.text for reading in readings]
+    first_rows = list(accumulate(map(len, texts), initial=0))
+    rounds: list[list[int]] = [[] for _ in texts]
+    absorbed = [0] * len(texts)
+    lengths = [reading.prompt_length for reading in readings]
+    while slots := [slot for slot, text in enumerate(texts) if lengths[slot] < len(text) - 1]:
+        new_rows = [
+            (first_rows[slot] + position, lengths[slot], texts[slot][lengths[slot]])
+            for slot in slots
+            for position in range(absorbed[slot], lengths[slot])
+        ]
+        (table,) = upload_together(features.device, np.array(new_rows))
+        committed = features[table[:, 0]]
+        committed[:, PLACE.LENGTH_AND_ANCHOR] = table[:, 1:]
+        drafter.absorb(committed)
+        padding = [drafter.null_slot] * (drafter.shapes.padded(len(slots), nodes) - len(slots))
+        trees = drafter.step(StepPlan(slots=(*slots, *padding), nodes=nodes))
         assert trees is not None
-        rounds.append(1 + accepted_drafts(trees[0], text[length + 1 : -1]))
-        length += rounds[-1]
+        for slot, tree in zip(slots, trees.cpu(), strict=False):
+            rounds[slot].append(1 + accepted_drafts(tree, texts[slot][lengths[slot] + 1 : -1]))
+            absorbed[slot] = lengths[slot]
+            lengths[slot] += rounds[slot][-1]
     return rounds
 
 
