@@ -73,7 +73,7 @@ def test_with_exact_accepted_paths_have_the_logits_of_plain_steps(tmp_path, pres
     )
     prompt = torch.randint(32_768, (context,)).tolist()
     output, plain, _ = accepted_logits(replace(config, tree_nodes=1), prompt, [], 97)
-    assert plain.isfinite().all() and len(set(output)) > 8
+    assert plain.isfinite().all() and len(plain.unique(dim=0)) == 96
     for nodes in (32, 64):
         _, speculative, rounds = accepted_logits(replace(config, tree_nodes=nodes), prompt, output, 97)
         assert rounds == [16] * 6 and torch.equal(speculative, plain)

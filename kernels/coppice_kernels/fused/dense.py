@@ -33,7 +33,7 @@ def _tiling(x: Tensor) -> _Tiling:
         return _Tiling(tile(len(x), 64), 64, 4, 8 if roomy else 4)
     if len(x) <= 512:
         return _Tiling(128, 128, 4, 3) if roomy else _Tiling(64, 128, 4, 3)
-    return _Tiling(256, 128, 8, 4 if roomy else 3)
+    return _Tiling(256, 128, 8, 3)
 
 
 @triton.jit(do_not_specialize=["rows"])

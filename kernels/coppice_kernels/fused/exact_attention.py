@@ -220,7 +220,7 @@ def tree_attention(
     out = q.new_empty(rows, heads * dim)
     sizes = math.log2(math.e) / dim**0.5, kv_heads, group, dim
 
-    tiling = choose_tiling(q, 64, prefill=False, int8=scales is not None)  # one for every tree, or sums would differ
+    tiling = choose_tiling(q, 128, prefill=False, int8=scales is not None)  # one for every tree, or sums would differ
     tiles = triton.cdiv(nodes * group, tiling.queries)
     programs = tiling.resident * hardware(q.device).multiprocessors
     turns = min(max(programs // (tiles * kv_heads * batch), 1), segments)

@@ -10,7 +10,7 @@ from .delta import log_decay
 
 _RESTORE = tl.constexpr(WALK.RESTORE)
 _SAVE = tl.constexpr(WALK.SAVE)
-_VALUES_FOR_A_WARP = 8  # columns of a state are independent, and within one warp a sum needs no barrier
+_VALUES_FOR_A_WARP = 16  # columns of a state are independent, and within one warp a sum needs no barrier
 
 
 @triton.jit
@@ -113,6 +113,7 @@ def walk_delta(
         value_dim,
         _VALUES_FOR_A_WARP,
         num_warps=1,
+        enable_fp_fusion=key_dim > 32,  # a lone product would be fused into a shuffled sum, and threads would disagree
     )
     return out
 

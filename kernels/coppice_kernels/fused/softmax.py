@@ -47,14 +47,16 @@ def choose_tiling(q: Tensor, rows: int, *, prefill: bool, int8: bool) -> Tiling:
     if hardware(q.device).roomy:
         if dim == 128:
             return Tiling(tile(rows, 64), 64, 4, 3, least_pieces)
+        if int8:
+            return Tiling(tile(rows, 64), 64, 4, 2, pieces=2, resident=2)
         queries = tile(rows, 128)
-        return Tiling(queries, 64, 8 if queries == 128 else 4, 2, least_pieces)
+        return Tiling(queries, 64, 8 if queries == 128 else 4, 2)
     if dim == 128:
         return Tiling(64, 32, 4, 4, pieces=2, resident=2, pinned=2)
     if prefill:
         return Tiling(128, 32, 8, 3, pieces=4, pinned=2)
     if int8:
-        return Tiling(64, 32, 4, 2, pieces=4, resident=2)
+        return Tiling(64, 32, 4, 3, pieces=4, resident=2)
     return Tiling(64, 16, 4, 4, pieces=4, resident=2, pinned=4)
 
 
