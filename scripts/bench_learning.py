@@ -78,7 +78,7 @@ def plot(curves: dict[str, dict[int, float]], path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def train_offline(config: EngineConfig, traffic: list[list[int]], flags: argparse.Namespace, folder: Path) -> str:
+def train_offline(config: EngineConfig, traffic: list[list[int]], max_tokens: int, steps: int, folder: Path) -> str:
     """The head that `coppice train` makes of the same requests."""
     prompts = folder / "traffic.jsonl"
     prompts.write_text("".join(json.dumps({"prompt_token_ids": prompt}) + "\n" for prompt in traffic))
@@ -87,10 +87,11 @@ def train_offline(config: EngineConfig, traffic: list[list[int]], flags: argpars
         drafter=config.drafter,
         freeze_drafter=True,
         temperatures=(0.0,),
-        max_tokens=flags.max_tokens,
-        max_num_seqs=64,
-        steps=flags.offline_steps,
+        max_tokens=max_tokens,
+        max_num_seqs=128,
+        steps=steps,
     )
+    (folder / "offline" / "model.safetensors").unlink(missing_ok=True)  # the answers of an earlier run stay
     train(settings, [prompts], [], folder / "offline")
     return str(folder / "offline")
 
@@ -127,10 +128,10 @@ def measure(flags: argparse.Namespace, config: EngineConfig, folder: Path) -> di
         for name, curve in curves.items():
             curve[served] = report(name, drafter, name == "with copies", **facts)
     del engine
-    if flags.offline_steps:
-        offline = train_offline(config, traffic[:served], flags, folder)
+    for steps in flags.offline_steps:
+        offline = train_offline(config, traffic[:served], flags.max_tokens, steps, folder)
         for name in curves:
-            report(f"trained offline, {name}", offline, name == "with copies", requests=served)
+            report(f"trained offline, {name}", offline, name == "with copies", requests=served, steps=steps)
     return curves
 
 
@@ -141,7 +142,9 @@ def main() -> None:
     parser.add_argument("--each", type=int, help="prompts to take from each file of --evaluate; by default all")
     parser.add_argument("--points", nargs="+", type=int, default=[0, 100, 250, 500, 1000, 2000])
     parser.add_argument("--max-tokens", type=int, default=256)
-    parser.add_argument("--offline-steps", type=int, help="also train a head on the traffic with `coppice train`")
+    parser.add_argument(
+        "--offline-steps", nargs="+", type=int, default=[], help="also train heads on the traffic with `coppice train`"
+    )
     parser.add_argument("--plot", type=Path)
     EngineConfig.add_flags(parser)
     parser.set_defaults(tree_nodes=NODES, max_model_len=1024, enable_prefix_caching=False)

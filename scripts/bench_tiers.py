@@ -1,7 +1,8 @@
 """The prefix cache's host and disk tiers: a returning turn against a cold one, and the cost to another stream.
 
-Conversations take turns on a device cache that has room for two of them. The defaults are the 27B's shapes with random
-weights, which needs a GPU with 80 GB, 64 GiB of host memory, and 44 GiB of disk in --folder.
+Conversations take turns on a device cache that has room for two of them. Each returning turn starts once all that came
+before it has been saved. The defaults are the 27B's shapes with random weights, which needs a GPU with 80 GB, 64 GiB of
+host memory, and 44 GiB of disk in --folder.
 """
 
 import argparse
@@ -12,8 +13,6 @@ import random
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
@@ -31,7 +30,7 @@ from coppice_kernels.layouts import pages_for
 SHAPES = Path(__file__).parent / "shapes"
 NEW_TOKENS = 100  # in a returning turn
 STREAM_TOKENS = 4096  # the most that the other stream writes
-QUIET_ROUNDS = 30
+TIMED_ROUNDS = 30
 
 
 class Turn(NamedTuple):
@@ -41,42 +40,44 @@ class Turn(NamedTuple):
     round_seconds: float | None  # the other stream's median meanwhile, if there is one
 
 
-@contextmanager
-def started(config: EngineConfig) -> Iterator[Engine]:
-    gc.collect()  # the engine before
-    torch.cuda.empty_cache()
-    workers = Workers.load(resolve(config))
-    yield Engine(config, _executor=LocalExecutor(workers))
-    workers.flush()
+class Server:
+    def __init__(self, config: EngineConfig) -> None:
+        gc.collect()  # the one before
+        torch.cuda.empty_cache()
+        self.workers = Workers.load(resolve(config))
+        self._engine = Engine(config, _executor=LocalExecutor(self.workers))
 
+    def start_stream(self) -> None:
+        self._engine.add(Request("stream", [1, 2, 3], SamplingParams(max_tokens=STREAM_TOKENS, ignore_eos=True)))
 
-def start_stream(engine: Engine) -> float:
-    """Returns its median round, with nothing else going on."""
-    engine.add(Request("stream", [1, 2, 3], SamplingParams(max_tokens=STREAM_TOKENS, ignore_eos=True)))
-    times: list[float] = []
-    while len(times) < QUIET_ROUNDS:
-        times += [time.perf_counter() for _ in engine.step()]
-    return statistics.median(later - earlier for earlier, later in pairwise(times))
+    def time_stream(self) -> float:
+        """Its median round."""
+        times: list[float] = []
+        while len(times) < TIMED_ROUNDS:
+            times += [time.perf_counter() for _ in self._engine.step()]
+        return statistics.median(later - earlier for earlier, later in pairwise(times))
 
+    def settle(self) -> None:
+        self._engine.abort("stream")
+        while self._engine.busy:
+            self._engine.step()
+        self.workers.flush()
 
-def take_turn(engine: Engine, prompt: list[int]) -> Turn:
-    began = time.perf_counter()
-    engine.add(Request("turn", prompt, SamplingParams(max_tokens=1)))
-    times = []
-    first = None
-    while first is None:
-        for delta in engine.step():
-            if delta.request_id == "turn":
-                first = delta
-            else:
-                times.append(time.perf_counter())
-    seconds = time.perf_counter() - began
-    engine.abort("stream")
-    while engine.busy:
-        engine.step()
-    gaps = [later - earlier for earlier, later in pairwise(times)]
-    assert first.reuse
-    return Turn(seconds, first.reuse.from_host, first.reuse.from_disk, statistics.median(gaps) if gaps else None)
+    def take_turn(self, prompt: list[int]) -> Turn:
+        began = time.perf_counter()
+        self._engine.add(Request("turn", prompt, SamplingParams(max_tokens=1)))
+        times = []
+        first = None
+        while first is None:
+            for delta in self._engine.step():
+                if delta.request_id == "turn":
+                    first = delta
+                else:
+                    times.append(time.perf_counter())
+        seconds = time.perf_counter() - began
+        gaps = [later - earlier for earlier, later in pairwise(times)]
+        assert first.reuse
+        return Turn(seconds, first.reuse.from_host, first.reuse.from_disk, statistics.median(gaps) if gaps else None)
 
 
 def drop_from_page_cache(folder: Path) -> None:
@@ -87,49 +88,54 @@ def drop_from_page_cache(folder: Path) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def report(name: str, turns: list[Turn], cold: list[Turn]) -> None:
-    seconds, cold_seconds = (statistics.median(turn.seconds for turn in some) for some in (turns, cold))
-    figures = {"first_token_seconds": round(seconds, 3), "times_sooner": round(cold_seconds / seconds, 1)}
+def report(name: str, turns: list[Turn], cold: Turn) -> None:
+    seconds = statistics.median(turn.seconds for turn in turns)
+    figures = {"first_token_seconds": round(seconds, 3), "times_sooner": round(cold.seconds / seconds, 1)}
     least = {tier: min(getattr(turn, tier) for turn in turns) for tier in ("from_host", "from_disk")}
-    print(json.dumps({"run": name, **figures, **least}), flush=True)
+    print(json.dumps({"run": name, **figures, **least, "each": [round(turn.seconds, 2) for turn in turns]}), flush=True)
 
 
-def report_stream(name: str, turn: Turn, usual: float | None) -> None:
-    ratio = round(turn.round_seconds / usual, 3) if turn.round_seconds and usual else None
-    print(json.dumps({"run": name, "round_ratio": ratio}), flush=True)
+def report_stream(name: str, seconds: float | None, alone: float) -> None:
+    ratio = seconds and round(seconds / alone, 3)
+    print(json.dumps({"run": f"a stream beside {name}, against alone", "round_ratio": ratio}), flush=True)
 
 
 def measure(config: EngineConfig, conversations: int, tokens: int, folder: Path) -> None:
     rng = random.Random(0)
     vocabulary = range(resolve(config).target.stack.vocab_size)
     histories = [rng.choices(vocabulary, k=tokens) for _ in range(conversations)]
-    beside_a_stream = rng.choices(vocabulary, k=tokens)
 
-    def next_turn(history: list[int]) -> list[int]:
+    def come_back(history: list[int], *, beside_a_stream: bool = False) -> Turn:
         history += rng.choices(vocabulary, k=NEW_TOKENS)
-        return history
+        if not beside_a_stream:
+            server.settle()
+        return server.take_turn(history)
 
-    with started(replace(config, host_cache_gb=0)) as engine:
-        cold = [take_turn(engine, history) for history in histories[:2]]
-        report("cold, with no lower tier", cold, cold)
-        start_stream(engine)
-        unsaved = take_turn(engine, beside_a_stream)
-    del engine
+    server = Server(replace(config, host_cache_gb=0))
+    cold = server.take_turn(histories[0])
+    report("cold, with no lower tier", [cold], cold)
+    del server
 
     config = replace(config, disk_cache_dir=str(folder))
-    with started(config) as engine:
-        report("cold, saved to both tiers", [take_turn(engine, history) for history in histories], cold)
-        report("from host memory", [take_turn(engine, next_turn(history)) for history in histories], cold)
-        quiet = start_stream(engine)
-        report_stream("a stream beside a restore, against alone", take_turn(engine, next_turn(histories[0])), quiet)
-        start_stream(engine)
-        saved = take_turn(engine, beside_a_stream)
-        report_stream("a stream beside a prefill that is saved, against one that is not", saved, unsaved.round_seconds)
-    del engine
+    server = Server(config)
+    report("cold, saved to both tiers", [server.take_turn(history) for history in histories], cold)
+    report("from host memory", [come_back(history) for history in histories], cold)
+    server.settle()
+    server.start_stream()
+    alone = server.time_stream()
+    report_stream("a restore", come_back(histories[0], beside_a_stream=True).round_seconds, alone)
+    server.settle()
+    del server
 
     drop_from_page_cache(folder)
-    with started(config) as engine:
-        report("from disk, after a restart", [take_turn(engine, next_turn(history)) for history in histories], cold)
+    server = Server(config)
+    report("from disk, after a restart", [come_back(history) for history in histories[1:]], cold)
+    server.settle()
+    server.start_stream()
+    alone = server.time_stream()
+    report_stream("a restore from disk", come_back(histories[0], beside_a_stream=True).round_seconds, alone)
+    report_stream("the saving of that prefix to host memory", server.time_stream(), alone)
+    server.settle()
 
 
 def main() -> None:

@@ -19,7 +19,7 @@ from .warm_up import time_prefills, time_rounds, warm_prefill
 
 USELESS_BELOW = 1.15  # tokens a round
 _ROUNDS_TO_JUDGE = 48
-_RESTORE_POLL_SECONDS = 0.001
+_RESTORE_POLL_SECONDS = 0.002
 log = logging.getLogger(__name__)
 
 

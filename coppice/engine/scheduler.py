@@ -65,6 +65,7 @@ class Scheduler:
         self._sizer = sizer
         self._cache = cache
         self._pages = cache.pages
+        self._being_restored: Sequence | None = None  # the last one whose prefix was
         self._pages_after_restore = 0  # those that the sequence being restored will need beyond its prefix
         self._free_slots = list(reversed(range(pair.config.max_num_seqs)))
         self._waiting: deque[Sequence] = deque()
@@ -198,6 +199,8 @@ class Scheduler:
         if len(self._free_slots) <= restoring:
             return None
         for sequence in islice(self._waiting, self._pair.config.max_num_seqs):
+            if restoring and sequence is self._being_restored:  # a long search, which would hold up the copying threads
+                continue
             hit = self._cache.look_up(sequence.keys, sequence.reusable)
             if (leader and not self._may_overtake(sequence, hit, leader)) or (
                 restoring and not self._cache.is_ready(hit)
@@ -215,6 +218,7 @@ class Scheduler:
             if not self._cache.is_ready(hit):
                 sequence.reach = sequence.reach or self._cache.reach(sequence.keys, sequence.reusable)
                 self._pages_after_restore = pages_for(len(sequence.tokens)) - len(hit.pages) + 1
+                self._being_restored = sequence
                 self._cache.restorer.start(hit)
 
     def _admit_next(self, leader: Seat | None) -> tuple[Seat, Admission] | None:

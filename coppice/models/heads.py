@@ -99,7 +99,7 @@ class ParentHead(nn.Module):
     _CLUE_GATES = slice(0, CLUE.FIELDS)
     _RUN_GATE = slice(CLUE.FIELDS, CLUE.FIELDS + 1)
     _REST_GATE = slice(CLUE.FIELDS + 1, CLUE.FIELDS + 2)
-    _GATES = 8  # with padding
+    GATES = 8  # with padding
 
     def __init__(self, weights: Weights, spec: DrafterSpec, head: HeadSpec) -> None:
         super().__init__()
@@ -112,7 +112,7 @@ class ParentHead(nn.Module):
             "parent": (rank, hidden + 2 * CLUE.FIELDS),  # its embedding, its clues, the temperature as often
             "up": (4 * rank, rank),
             "down": (rank, 2 * rank),
-            "out": (hidden + self._GATES, rank),
+            "out": (hidden + self.GATES, rank),
             "situations": (depths * runs, rank),  # by depth and the parent's best run
             "run_scores": (depths * runs, 1),
         }

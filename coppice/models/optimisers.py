@@ -35,13 +35,13 @@ class Float32Muon(torch.optim.Muon):
         return matrix
 
 
-def make_optimisers(model: nn.Module) -> list[torch.optim.Optimizer]:
-    """Muon for matrices, and AdamW for vectors and tables. The caller sets the rate."""
+def make_optimisers(model: nn.Module, weight_decay: float = 0.1) -> list[torch.optim.Optimizer]:
+    """Muon for matrices, which alone decay, and AdamW for vectors and tables. The caller sets the rate."""
     named = dict(model.named_parameters())
     matrices = {name for name, p in named.items() if p.ndim == 2 and not name.endswith(_TABLES)}
     muon = Float32Muon if next(model.parameters()).is_cpu else torch.optim.Muon
     return [
-        muon([named[name] for name in sorted(matrices)], weight_decay=0.1, adjust_lr_fn="match_rms_adamw"),
+        muon([named[name] for name in sorted(matrices)], weight_decay=weight_decay, adjust_lr_fn="match_rms_adamw"),
         torch.optim.AdamW(
             [p for name, p in named.items() if name not in matrices], betas=(0.9, 0.95), weight_decay=0.0
         ),

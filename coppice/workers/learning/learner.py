@@ -1,6 +1,7 @@
 """Training a copy of the head in short steps, and serving it once it is the better one."""
 
 import copy
+import math
 from collections.abc import Generator
 from typing import NamedTuple
 
@@ -21,8 +22,13 @@ _REUSE = 4  # how often a row is trained on, on average
 _UPDATES = range(8, 65)  # between two trials
 _TRIAL_ROWS = range(PASS_ROWS, 32 * PASS_ROWS + 1)
 _RATE = 1e-3
-_AVERAGED_UPDATES = 50
+# A few thousand requests are soon learnt by heart. So the matrices decay fast, and the correction of the hidden state,
+# which could hold any text, moves slowly; the few numbers that weigh copies and clues move fast.
+_WEIGHT_DECAY = 3.0
+_CORRECTION_PACE, _GATE_PACE, _RUN_PACE = 0.1, 4.0, 40.0  # times the rate
+_AVERAGED_UPDATES = 200
 _DEPTH_SCALE = 10  # a row's weight falls by e over this many depths, as in `coppice train`
+_LOST = 5.0  # the loss of a token that no tree would hold; a trial gives no credit for being less wrong than this
 _STANDARD_ERRORS = 2  # by which a new head must win
 
 
@@ -47,7 +53,11 @@ class Learner:
         self._dtype = like.dtype
         self._average = copy.deepcopy(served).float()
         self._student = copy.deepcopy(self._average).requires_grad_()
-        self._optimisers = make_optimisers(self._student)
+        self._optimisers = make_optimisers(self._student, _WEIGHT_DECAY)
+        out = self._student.tensors["out"]
+        out_pace = torch.full_like(out[:, :1], _CORRECTION_PACE)
+        out_pace[-ParentHead.GATES :] = _GATE_PACE
+        self._paces = {"out": out_pace, "run_scores": out.new_tensor(_RUN_PACE)}
         self._random = np.random.default_rng(0)
         self._updates = 0
         self._rows_seen = 0  # of the training store's, when the credit was last reckoned
@@ -85,7 +95,9 @@ class Learner:
         tried = min(len(self._held_out), _TRIAL_ROWS[-1])
         for ages in np.arange(tried // PASS_ROWS * PASS_ROWS).reshape(-1, PASS_ROWS):
             rows = self._held_out.at(ages)
-            losses.append(torch.stack([self._losses(head, rows) for head in (self._served, self._average)]).cpu())
+            losses.append(
+                torch.stack([self._losses(head, rows, _LOST) for head in (self._served, self._average)]).cpu()
+            )
             yield
         old, new = torch.cat(losses, dim=1)
         gains = old - new
@@ -94,11 +106,11 @@ class Learner:
             self._served.load_state_dict(self._average.state_dict())  # in place, where the graphs read it
         return Trial(old.mean().item(), new.mean().item(), won)
 
-    def _losses(self, head: ParentHead, rows: np.ndarray) -> Tensor:
+    def _losses(self, head: ParentHead, rows: np.ndarray, most: float = math.inf) -> Tensor:
         questions, truths, depths = on_device(rows, self._device, self._dtype)
         with torch.autocast(self._device.type, self._dtype, enabled=self._dtype != torch.float32):
             scores = head.answer(reference, self._vocabulary, questions)[:, 0, 0]
-        return -scores.gather(1, truths[:, None])[:, 0] * torch.exp(-depths / _DEPTH_SCALE)
+        return (-scores.gather(1, truths[:, None])[:, 0]).clamp(max=most) * torch.exp(-depths / _DEPTH_SCALE)
 
     def _accumulate(self, rows: np.ndarray, scale: float) -> None:
         with torch.enable_grad():
@@ -106,8 +118,12 @@ class Learner:
 
     def _update(self, rate: float) -> None:
         is_finite = torch.nn.utils.clip_grad_norm_(self._student.parameters(), 1.0).isfinite().item()
+        weights = {name: self._student.tensors[name].data for name in self._paces}
+        before = {name: weight.clone() for name, weight in weights.items()}
         for optimiser in self._optimisers:
             if is_finite:
                 optimiser.param_groups[0]["lr"] = rate
                 optimiser.step()
             optimiser.zero_grad(set_to_none=False)
+        for name, pace in self._paces.items():
+            weights[name].copy_(before[name].lerp(weights[name], pace))

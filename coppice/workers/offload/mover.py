@@ -6,13 +6,14 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 from itertools import count
 from pathlib import Path
+from queue import SimpleQueue
 
 import torch
 from torch import Tensor
 
 from ...devices import mark_queued_work
 from .disk import Disk
-from .lane import Lane
+from .lane import BUFFER_BYTES, Lane
 from .moves import Drop, Erase, Move, Part, Restore, Save, Snapshot, Spot
 
 _READERS = 8  # one thread cannot checksum as fast as an SSD reads
@@ -46,9 +47,10 @@ class Mover:
             layout=str([(str(tensor.dtype), *tensor.shape[1:]) for tensor in (*self._pages, *self._slots)]),
         )
         self._saver = ThreadPoolExecutor(1, "cache-save")
-        self._saving_lane = Lane(device)
+        saving, restoring = (torch.cuda.Stream(device) if device.type == "cuda" else None for _ in range(2))
+        self._saving_lane = Lane(saving)
         self._restorer = ThreadPoolExecutor(_READERS, "cache-restore")
-        self._restoring_lanes = [Lane(device) for _ in range(_READERS)]
+        self._restoring_lanes = [Lane(restoring) for _ in range(_READERS)]
         self._on_host: dict[str, Future[Tensor]] = {}  # by name
         self._last_saves: dict[Spot, Future[None]] = {}
         self._restore: tuple[int, list[Future[list[str]]]] | None = None  # the latest: its number, and its tasks
@@ -131,18 +133,26 @@ class Mover:
 
     def _start_restore(self, restore: Restore, after_queued_work: Callable[[], None]) -> None:
         saves = self._take_saves(restore.spots.values())
-        loads = [(name, spot, self._on_host.get(name)) for name, spot in restore.spots.items()]
+        on_host = {name: self._on_host.get(name) for name in restore.spots}
+        snapshots = [[name] for name, spot in restore.spots.items() if spot.is_snapshot]
+        pages = [name for name, spot in restore.spots.items() if not spot.is_snapshot]
+        at_once = max(BUFFER_BYTES // max(self.part.page_bytes, 1), 1)
+        batches = SimpleQueue[list[str]]()
+        for batch in (*snapshots, *(pages[i : i + at_once] for i in range(0, len(pages), at_once)), *[[]] * _READERS):
+            batches.put(batch)
 
         def load_share(reader: int) -> list[str]:
             after_queued_work()
             wait(saves)
             failed = []
-            for name, spot, on_host in loads[reader::_READERS]:
-                data = self._fetch(name, spot, on_host)
-                if data is None:
-                    failed.append(name)
-                else:
-                    self._restoring_lanes[reader].upload(self._tensors(spot), data)
+            while names := batches.get():  # an empty batch ends each reader
+                spots = {name: restore.spots[name] for name in names}
+                fetched = {name: self._fetch(name, spot, on_host[name]) for name, spot in spots.items()}
+                failed += [name for name, data in fetched.items() if data is None]
+                entries = {spots[name].number: data for name, data in fetched.items() if data is not None}
+                tensors = self._slots if spots[names[0]].is_snapshot else self._pages
+                if entries and tensors:
+                    self._restoring_lanes[reader].upload(tensors, entries)
             return failed
 
         self._restore = restore.number, [self._restorer.submit(load_share, reader) for reader in range(_READERS)]
