@@ -40,6 +40,9 @@ class EngineConfig(Settings):
         None, SWITCH, "learn a head from the traffic while idle; by default in a server whose drafter has none"
     )
     learned_dir: str | None = setting(None, TEXT, "a folder that keeps the drafter with its learnt head")
+    learn_store_gb: float | str = setting(
+        "auto", POSITIVE.or_word("auto"), "GiB of host memory for the rounds to learn from; auto is up to 2"
+    )
     dtype: str = setting("auto", _DTYPES, "auto is bfloat16 on a GPU and float32 on CPU")
     quantization: str | None = setting(None, one_of("fp8"), "quantise an unquantised target and drafter as they load")
     drafter_quantization: str | None = setting(

@@ -32,6 +32,7 @@ from tests.servers import free_port, is_alive, running, talking_hybrid, titled
 
 SLOTS, PAGES = 12, 20
 FLAGS = f"--dtype=float32 --tree-nodes=8 --max-num-seqs={SLOTS} --num-gpu-blocks-override={PAGES} --step-timeout=30"
+LEARN_STORE_GB = 0.002  # so that it is soon full
 TIER_PAGES = {"host": 40, "disk": 120}  # the sizes, in the target's pages: small enough to churn
 FAULTS = {  # by the share of requests done
     0.08: ("DrafterActor", signal.SIGKILL),
@@ -40,7 +41,8 @@ FAULTS = {  # by the share of requests done
     0.32: ("TargetActor", signal.SIGSTOP),
 }
 TITLES = ("ray::ProxyActor", "coppice:Api", "coppice:Router", "DrafterActor", "TargetActor")
-SETTLED, MOST_GROWTH = 0.6, 0.02  # memory is compared from this share on; the last replica has warmed up by then
+# Memory is compared between these shares: the last replica has warmed up by the first, and is still busy at the second.
+COMPARED, MOST_GROWTH = (0.6, 0.99), 0.02
 
 
 @dataclass
@@ -134,7 +136,7 @@ async def load(url: str, server: psutil.Process, cases: list[Case], flags: argpa
             print(f"{number.name} to a {title}", file=sys.stderr)
             processes(title)[-1].send_signal(number)
             await asyncio.sleep(1)
-        for share in (SETTLED, 1):
+        for share in COMPARED:
             await reach(share)
             sizes = {title: sum(p.memory_full_info().uss for p in processes(title)) for title in TITLES}
             memory.append(sizes | {"GPU": gpu_bytes(flags, server.children(recursive=True))})
@@ -155,7 +157,11 @@ def soak(flags: argparse.Namespace, folder: Path) -> list[str]:
     cases, port = list(make_cases(flags.requests, engine.limits.vocab_size, random.Random(flags.seed))), free_port()
     command = [sys.executable, "-m", "coppice", "serve", f"--model={target}", f"--drafter={drafter}", f"--port={port}"]
     command += [*FLAGS.split(), f"--tensor-parallel-size={flags.ranks}", f"--device={flags.device}"]
-    command += [f"--transport={flags.transport}", f"--disk-cache-dir={folder / 'cache'}"]
+    command += [
+        f"--learn-store-gb={LEARN_STORE_GB}",
+        f"--transport={flags.transport}",
+        f"--disk-cache-dir={folder / 'cache'}",
+    ]
     page_gib = Workers.load(resolve(replace(plain, device="cpu"))).memory()[0].page_bytes / 2**30
     command += [f"--{tier}-cache-gb={pages * page_gib}" for tier, pages in TIER_PAGES.items()]
     earlier_files = set(Path("/dev/shm").iterdir())

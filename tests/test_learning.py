@@ -246,3 +246,14 @@ def test_a_request_waits_for_one_step_of_learning_at_most():
 
     deltas, steps = asyncio.run(asyncio.wait_for(run(), 60))
     assert deltas[-1].finish_reason and sum(waiting > 0 for waiting in steps) <= 2  # the request, and its closing
+
+
+def test_the_store_keeps_to_its_size():
+    workers = Workers.load(resolve(learning(learn_store_gb=2**-14)))
+    engine = Engine(workers.target.pair.config, _executor=LocalExecutor(workers))
+    serve(engine, count=8)
+    engine.learn()
+    store, row_bytes = workers.drafter._recorder.training, workers.drafter._layout.row.itemsize
+    assert store.added > len(store) and 2**15 < len(store) * row_bytes <= 2**16
+    with pytest.raises(ConfigError, match=r"learn_store_gb is 1e\+06, and this container has .* set it to auto"):
+        Engine(learning(learn_store_gb=1e6))

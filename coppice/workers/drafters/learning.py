@@ -28,6 +28,18 @@ _SHARE_OF_MEMORY = 1 / 16
 _SAVE_POLL_SECONDS = 0.01
 
 
+def _store_bytes(gib: float | str) -> int:
+    limit = container_memory().limit
+    if gib == "auto":
+        return min(_MOST_STORED_BYTES, int(_SHARE_OF_MEMORY * limit))
+    if float(gib) * 2**30 >= limit:
+        raise ConfigError(
+            f"learn_store_gb is {gib:g}, and this container has {limit / 2**30:.1f} GiB of memory; "
+            "lower it, or set it to auto"
+        )
+    return int(float(gib) * 2**30)
+
+
 class LearningWorker(DFlashWorker):
     """Until a head has won a trial, the trees are the drafter's own. Drafts with and without one each have graphs."""
 
@@ -38,6 +50,7 @@ class LearningWorker(DFlashWorker):
         self._folder = LearnedFolder(pair) if pair.config.learned_dir and device.type != "meta" else None
         super().__init__(pair, device, vocabulary)
         self._learned = pair.learned_head
+        self._store_bytes = _store_bytes(pair.config.learn_store_gb)
         self._progress = Learning()
         if self.head is None:
             self.head = ParentHead.untrained(self.spec, self._learned, device, self.dtype)
@@ -77,8 +90,7 @@ class LearningWorker(DFlashWorker):
             self._capture(self._drafts_with_head)
             self.head_in_use = None
 
-        store_bytes = min(_MOST_STORED_BYTES, int(_SHARE_OF_MEMORY * container_memory().limit))
-        self._recorder = Recorder(self._layout, store_bytes)
+        self._recorder = Recorder(self._layout, self._store_bytes)
         self._learner: Learner | None = None
         try:
             self._learner = Learner(self.head, self.vocabulary, self._recorder.training, self._recorder.held_out)
