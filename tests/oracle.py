@@ -1,5 +1,6 @@
 """An always-right drafter. A weak one accepts about a token a round, which hides most faults in verifying."""
 
+import gc
 import random
 
 import torch
@@ -67,6 +68,7 @@ def oracle_engine(config, texts):
 
 def accepted_logits(config, prompt, drafts, count):
     """The greedy output, the logits that gave each of its tokens but the first, and the tokens of each round."""
+    gc.collect()  # the spies of an earlier call keep its weights alive
     workers = OracleWorkers.load(resolve(config), with_drafter=False).know([prompt + drafts])
     target, draw, submit = workers.target, workers.target.draw_nodes, workers.submit
     seen, rows = torch.zeros(config.tree_nodes, target.pair.target.stack.vocab_size, device=target.device), []

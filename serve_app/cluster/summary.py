@@ -51,6 +51,8 @@ def summarise(
     }
     if pair.config.kv_cache_dtype == "int8":
         lines["context"] += ", in int8"
+    if pair.config.exact:
+        lines["format"] += "; exact"
     if link:
         lines["link"] = str(link)
     return "\n".join(f"  {name:<9}{text}" for name, text in lines.items())

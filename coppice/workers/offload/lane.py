@@ -26,8 +26,8 @@ def _pieces(tensor: Tensor) -> Iterator[Tensor]:
 class Lane:
     """For one thread. On a GPU its `stream` is not that of the steps, so that they do not wait for each other.
 
-    Entries lie in pageable memory, and pass through a small pinned buffer. That is nearly three times as fast as the
-    driver's own copy from such memory.
+    Entries lie in pageable memory, and pass through a small pinned buffer. On an H100's host that is over twice as fast
+    as the driver's own copy from such memory.
     """
 
     def __init__(self, stream: torch.cuda.Stream | None) -> None:
