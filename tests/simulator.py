@@ -11,6 +11,10 @@ def next_token(tokens):
     return hash(tuple(tokens)) % 96
 
 
+class Drawn(int):
+    """A token of an answer, as against one of a prompt."""
+
+
 class Simulator:
     """Keeps tokens in pages and reads them back, so that a page that is missing or shared changes the output.
 
@@ -38,6 +42,8 @@ class Simulator:
             assert span.start == self.slots[span.slot].setdefault("length", span.start)
             drawn = self.feed(span.slot, span.tokens, span.last)
             tokens.append([drawn] * span.last)
+            if self.pair.config.exact:
+                assert span.start % PAGE_SIZE == 0 and Drawn not in map(type, self.text(span.slot))
         if plan.save:
             self.states[plan.save[1]] = self.states[plan.save[0]]
         if plan.overlaps:
@@ -57,13 +63,17 @@ class Simulator:
             page = self.memory.setdefault(table[state["length"] // PAGE_SIZE], [None] * PAGE_SIZE)
             page[state["length"] % PAGE_SIZE] = token
             state["length"] += 1
-        text = tuple(token for page in table for token in self.memory.get(page, ()))[: state["length"]]
+        text = self.text(slot)
         self.states[slot] += tuple(tokens)
         assert not self.pair.target.stack.delta or self.states[slot] == text
-        state["anchor"] = next_token(text)
+        state["anchor"] = Drawn(next_token(text))
         if spend:
             state["left"] = 0 if state["anchor"] in state["stops"] else state["left"] - 1
         return state["anchor"]
+
+    def text(self, slot):
+        cached = tuple(token for page in self.tables[slot] for token in self.memory.get(page, ()))
+        return cached[: self.slots[slot]["length"]]
 
     def move(self, move):
         match move:

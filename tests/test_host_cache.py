@@ -1,16 +1,20 @@
 """The prefix cache's host tier, and the places at which a hybrid can resume."""
 
 import random
+import time
 
 import pytest
+import torch
 
 from coppice import ConfigError, Engine, Request, SamplingParams, host_memory
 from coppice.engine.prefixes import cache, lower
 from coppice.engine.prefixes.tier import HALF_LIFE_SECONDS
 from coppice.host_memory import Memory
 from coppice.pair import resolve
+from coppice.workers.offload import lane, mover
+from coppice.workers.offload.moves import Restore, Save, Spot
 
-from .checkpoints import greedy, random_prompt
+from .checkpoints import DEVICE, greedy, random_prompt
 from .conversations import ROOM_FOR_FOUR, ask, share_found, take_turns
 from .simulator import MIB, Simulator
 from .test_controls import deltas_of
@@ -114,6 +118,34 @@ def test_streams_go_on_and_short_requests_pass_while_a_prefix_is_restored(hybrid
     del simulator.restored
     later = [delta for _ in range(99) for delta in engine.step()]
     assert (later[0].cached_tokens, later[-1].finish_reason, engine.busy) == (640, "length", False)
+
+
+def test_a_prefix_is_not_searched_for_again_while_it_is_restored(hybrid, monkeypatch):
+    engine, long = simulated(hybrid, 20, 999), random_prompt(641)
+    cached(engine, long)
+    cached(engine, random_prompt(1270, 1))
+    engine._executor.restored = lambda _: None
+    engine.add(Request("long", long, SamplingParams()))
+    engine.step()
+    searches = []
+    monkeypatch.setattr(cache, "search", lambda *arguments: searches.append(arguments))
+    assert not engine.step() and engine.busy and not searches
+
+
+@pytest.mark.parametrize("buffer_bytes", [64, 1000, 5000, 2**20])
+def test_entries_come_back_whole_in_pieces_or_in_batches(monkeypatch, buffer_bytes):
+    """The tensors are strided, as a cache's are. A page has 1,536 bytes."""
+    for module in (lane, mover):
+        monkeypatch.setattr(module, "BUFFER_BYTES", buffer_bytes)
+    pages = [torch.randn(3, 5, 20, 3, 16, device=DEVICE).bfloat16().movedim(2, 0), torch.randn(20, 24, device=DEVICE)]
+    slots = [torch.randn(7, 2, 90, device=DEVICE).movedim(1, 0)]
+    moving = mover.Mover("rank0", pages, slots, torch.device(DEVICE), None)
+    saved = {f"page {number}": Spot(False, number) for number in range(10)} | {"snapshot": Spot(True, 0)}
+    moving.run([Save(name, spot, to_host=True, to_disk=False) for name, spot in saved.items()])
+    moving.run([Restore(1, {name: Spot(kind, 1 if kind else 19 - number) for name, (kind, number) in saved.items()})])
+    while (failed := moving.restored(1)) is None:
+        time.sleep(0.001)
+    assert not failed and all(torch.equal(tensor, tensor.flip(0)) for tensor in (*pages, *slots))
 
 
 def test_a_restore_that_hangs_stops_the_engine_and_names_the_setting(hybrid):

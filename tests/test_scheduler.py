@@ -15,7 +15,7 @@ from .simulator import Simulator, next_token
 STOP = 0
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(90))
 def test_every_request_gets_its_own_tokens_and_nothing_leaks(tiny, seed, monkeypatch, tmp_path):
     rng = random.Random(seed)
     monkeypatch.setattr("coppice.engine.engine.time_prefills", lambda *_: PrefillCosts({64: 1, 256: 2}, seed % 7))
@@ -24,7 +24,8 @@ def test_every_request_gets_its_own_tokens_and_nothing_leaks(tiny, seed, monkeyp
         alternate_groups=seed % 5 == 0,
         tree_nodes=rng.choice([1, 5, 256]),
         max_num_seqs=rng.randint(1, 12),
-        max_num_batched_tokens=rng.choice([7, 64, 999]),
+        max_num_batched_tokens=rng.choice([7, 64, 999] if seed < 60 else [64, 100, 999]),
+        exact=seed >= 60,
         host_cache_gb=rng.choice([0, 9, 30, 999]) / 1024,
         disk_cache_dir=rng.choice([None, str(tmp_path)]),
         disk_cache_gb=rng.choice([12, 999]) / 1024,
@@ -34,7 +35,7 @@ def test_every_request_gets_its_own_tokens_and_nothing_leaks(tiny, seed, monkeyp
     engine = Engine(config, _executor=(simulator := Simulator(resolve(config), pages, seed % 3, rng, loss=0.1)))
     wanted, got, texts, cached = {}, {}, [[1] * 70], 0
     for step in range(20_000):
-        if len(wanted) < 25 and rng.random() < (0.3 if seed < 30 else 0.03):
+        if len(wanted) < 25 and rng.random() < (0.3 if seed % 60 < 30 else 0.03):
             start, count = rng.choice(texts[-9:])[: rng.choice([0, 70, 128, 190, 195])], rng.randint(1, 126)
             prompt = start + [rng.randrange(96) for _ in range(rng.randint(not start, 60))]
             text = list(prompt)

@@ -65,7 +65,7 @@ class Scheduler:
         self._sizer = sizer
         self._cache = cache
         self._pages = cache.pages
-        self._being_restored: Sequence | None = None  # the last one whose prefix was
+        self._being_restored: Sequence | None = None  # has no meaning once its restore has ended
         self._pages_after_restore = 0  # those that the sequence being restored will need beyond its prefix
         self._free_slots = list(reversed(range(pair.config.max_num_seqs)))
         self._waiting: deque[Sequence] = deque()

@@ -272,7 +272,7 @@ def multiply_packed(
         tiling = _exact_tiling(x, weight, tiling)
     lanes = triton.cdiv(len(x), tiling.rows)
     most_lanes = _MOST_SHARED_BLOCKS // (programs + blocks)
-    if lanes > most_lanes:
+    if lanes > most_lanes:  # there would be too few counters
         pieces = x.split(most_lanes * tiling.rows)
         return torch.cat([multiply_packed(piece, weight, dtype, gated=gated, exact=exact) for piece in pieces])
     out = x.new_empty(len(x), weight.outputs // 2 if gated else weight.outputs, dtype=dtype)
