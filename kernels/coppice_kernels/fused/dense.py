@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .hardware import hardware, precision, tile
+from .hardware import hardware, precision
 from .products import block_outputs, store_block
 
 
@@ -26,11 +26,12 @@ class _Tiling(NamedTuple):
 
 
 def _tiling(x: Tensor) -> _Tiling:
+    """Each is one that a prefill at start-up gets, so no prompt waits for the compiler."""
     roomy = hardware(x.device).roomy
     if x.dtype == torch.float32:
         return _Tiling(32, 64, 4, 2)
     if len(x) <= 64:
-        return _Tiling(tile(len(x), 64), 64, 4, 8 if roomy else 4)
+        return _Tiling(32 if len(x) <= 32 else 64, 64, 4, 8 if roomy else 4)
     if len(x) <= 512:
         return _Tiling(128, 128, 4, 3) if roomy else _Tiling(64, 128, 4, 3)
     return _Tiling(256, 128, 8, 3)
