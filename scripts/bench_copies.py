@@ -11,7 +11,6 @@ import argparse
 import json
 import sys
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 from statistics import mean, median
 
@@ -66,7 +65,7 @@ def engine_rounds(pair: Pair, answered: list[Answered]) -> list[list[int]]:
 
 def measure(path: Path, config: EngineConfig, sampling: SamplingParams, checked: int) -> bool:
     """Prints a line for each variant. Returns whether the engine agreed with the replay."""
-    prompts = [prompt.token_ids for prompt in read_prompts(path, cache(lambda: Tokenizer(config.model_source)))]
+    prompts = [prompt.token_ids for prompt in read_prompts(path, lambda: Tokenizer(config.model_source))]
     answered = answer(config, prompts, sampling)
     readings: list[Reading] = []
     agreed = True

@@ -13,7 +13,6 @@ import random
 import shutil
 import tempfile
 from dataclasses import replace
-from functools import cache
 from itertools import chain
 from pathlib import Path
 from statistics import mean
@@ -38,7 +37,7 @@ GROUP = 50  # requests between idle times
 
 
 def prompts_of(path: Path, config: EngineConfig) -> list[list[int]]:
-    return [prompt.token_ids for prompt in read_prompts(path, cache(lambda: Tokenizer(config.model_source)))]
+    return [prompt.token_ids for prompt in read_prompts(path, lambda: Tokenizer(config.model_source))]
 
 
 def without_head(config: EngineConfig, folder: Path) -> str:

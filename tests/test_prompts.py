@@ -99,3 +99,9 @@ def test_a_logged_conversation_keeps_its_turns_and_tools_in_either_spelling(tmp_
     for record in (first, second):
         assert (record.messages, record.tools, record.turns()) == (messages, tools, [messages[:2], messages[:4]])
         assert tokenizer().decode(record.encode(lambda: tokenizer(template))) == "read|Be brief.|Read a.|a|7"
+
+
+def test_the_tokenizer_is_loaded_once_for_a_file(tmp_path):
+    (tmp_path / "p").write_text(LINES)
+    loads = []
+    assert len(read_prompts(tmp_path / "p", lambda: loads.append(1) or Tokenizer(SMOL))) == 2 and loads == [1]

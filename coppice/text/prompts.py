@@ -4,6 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -151,7 +152,8 @@ def read_records(path: Path) -> list[Record]:
 
 
 def read_prompts(path: Path, tokenizer: Callable[[], Tokenizer]) -> list[InputPrompt]:
-    """`tokenizer` is called only if some record holds text."""
+    """`tokenizer` is called once, and only if some record holds text."""
+    tokenizer = cache(tokenizer)
     prompts = []
     for record in read_records(path):
         try:
