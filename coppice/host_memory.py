@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import psutil
 
+from .errors import ConfigError
+
 _GROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 
@@ -55,3 +57,12 @@ def container_memory() -> Memory:
         limit = min(limit, int(text))
         available = min(available, int(text) - used)
     return Memory(limit, available)
+
+
+def check_fits(setting: str, gib: float | str) -> None:
+    """Raises ConfigError unless a size in GiB is `auto`, or less than all of the container's memory."""
+    limit = container_memory().limit / 2**30
+    if gib != "auto" and float(gib) >= limit:
+        raise ConfigError(
+            f"{setting} is {gib:g}, and this container has {limit:.1f} GiB of memory; lower it, or set it to auto"
+        )

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ...config import EngineConfig
 from ...errors import ConfigError
-from ...host_memory import container_memory
+from ...host_memory import check_fits, container_memory
 from ...pair import Pair
 from ...workers.offload.files import HEADER_BYTES
 from ...workers.offload.moves import Drop, Erase, Move, Part, Save, Spot
@@ -22,12 +22,7 @@ log = logging.getLogger(__name__)
 
 def prepare_tiers(config: EngineConfig) -> None:
     """Make the disk tier's folder. Raises ConfigError if a tier cannot be had on this machine."""
-    limit = container_memory().limit / _GIB
-    if config.host_cache_gb != "auto" and float(config.host_cache_gb) >= limit:
-        raise ConfigError(
-            f"host_cache_gb is {config.host_cache_gb:g}, and this container has {limit:.1f} GiB of memory; "
-            "lower it, or set it to auto"
-        )
+    check_fits("host_cache_gb", config.host_cache_gb)
     if folder := config.disk_cache_folder:
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)

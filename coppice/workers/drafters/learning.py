@@ -10,7 +10,7 @@ from torch import Tensor
 from coppice_kernels.layouts import Choices
 
 from ...errors import ConfigError
-from ...host_memory import container_memory
+from ...host_memory import check_fits, container_memory
 from ...models.heads import ParentHead
 from ...models.vocabulary import Vocabulary
 from ...pair import Pair
@@ -29,14 +29,9 @@ _SAVE_POLL_SECONDS = 0.01
 
 
 def _store_bytes(gib: float | str) -> int:
-    limit = container_memory().limit
+    check_fits("learn_store_gb", gib)
     if gib == "auto":
-        return min(_MOST_STORED_BYTES, int(_SHARE_OF_MEMORY * limit))
-    if float(gib) * 2**30 >= limit:
-        raise ConfigError(
-            f"learn_store_gb is {gib:g}, and this container has {limit / 2**30:.1f} GiB of memory; "
-            "lower it, or set it to auto"
-        )
+        return min(_MOST_STORED_BYTES, int(_SHARE_OF_MEMORY * container_memory().limit))
     return int(float(gib) * 2**30)
 
 
