@@ -55,11 +55,16 @@ def rank_main(config, rank, meeting_file):
 
 
 @pytest.mark.parametrize(
-    ("family", "size"),
-    [("hybrid", 2), pytest.param("hybrid", 4, marks=pytest.mark.slow), pytest.param("kimi", 2, marks=pytest.mark.slow)],
+    ("family", "size", "exact"),
+    [
+        ("hybrid", 2, False),
+        ("hybrid", 2, True),
+        pytest.param("hybrid", 4, False, marks=pytest.mark.slow),
+        pytest.param("kimi", 2, False, marks=pytest.mark.slow),
+    ],
 )
-def test_ranks_agree_with_one(tiny, tmp_path, family, size):
-    config = tiny(family).config(device="cpu")
+def test_ranks_agree_with_one(tiny, tmp_path, family, size, exact):
+    config = tiny(family).config(device="cpu", exact=exact)
     wanted, wanted_logprobs, _ = run(config, Ranks())
     assert wanted[-1][1] == [16, 7]
     multiprocessing.set_forkserver_preload([__name__])  # torch is then imported once, not by each rank

@@ -19,7 +19,7 @@ class Ranks:
 
     rank: int = 0
     size: int = 1
-    # Whether to add the parts by rank. The order of a library's all-reduce depends on the size of the tensor.
+    # Whether to combine the ranks' parts in a fixed order. That of a library's all-reduce depends on the tensor's size.
     in_order: bool = field(default=False, kw_only=True)
 
     @classmethod

@@ -182,8 +182,9 @@ class Sampler:
 
         # The values travel as their bits, so that one collective carries both.
         value_bits, ids = self._ranks.gather(torch.stack([own_values.view(torch.int32), own_ids]))
-        ids, order = ids.sort()  # so that a tie goes as it would among all logits
-        value_bits = value_bits.gather(1, order)
+        if self._ranks.in_order:  # a tie must then go as it would among all logits
+            ids, order = ids.sort()
+            value_bits = value_bits.gather(1, order)
         column = ops.sample(value_bits.view(torch.float32), settings, seeds, rows.positions, ids)
         return ids.gather(1, column.long()[:, None])[:, 0]
 
