@@ -10,7 +10,16 @@ from torch import Tensor
 from ..int8_kv import Kv, numbers_and_scales
 from ..layouts import PAGE_SIZE
 from .hardware import hardware, tile
-from .softmax import choose_tiling, empty_softmax, fold_pages, fold_tile, head_scales, load_queries, store_gated
+from .softmax import (
+    choose_tiling,
+    empty_softmax,
+    fold_pages,
+    fold_tile,
+    head_scales,
+    load_queries,
+    store_gated,
+    store_part,
+)
 
 _PAGE = tl.constexpr(PAGE_SIZE)
 _MOST_SPLITS = 32
@@ -105,21 +114,17 @@ def _tree_attention(
             visible = tl.load(mask_ptr + row[:, None] * nodes + node[None, :], node[None, :] < nodes, 0) != 0
             state = fold_tile(state, q, keys_ptr, values_ptr, own_scales, node < nodes, visible, SCALE, DTYPE)
 
-    acc, top, total = state
-    total = tl.maximum(total, 1e-30)  # a window can hide a whole split
-    part = (row * KV_HEADS * GROUP + head) * splits + split
-    for piece in tl.static_range(PIECES):
-        dim = piece * (D // PIECES) + tl.arange(0, D // PIECES)[None, :]
-        out = acc[piece] * (1 / total)[:, None]
-        if sums_ptr is None:
-            column = head[:, None] * D + dim
+    if sums_ptr is not None:
+        store_part(out_ptr, sums_ptr, state, (row * KV_HEADS * GROUP + head) * splits + split, inside)
+    else:
+        acc, _, total = state
+        total = tl.maximum(total, 1e-30)
+        for piece in tl.static_range(PIECES):
+            column = head[:, None] * D + piece * (D // PIECES) + tl.arange(0, D // PIECES)[None, :]
+            out = acc[piece] * (1 / total)[:, None]
             store_gated(
                 out_ptr, gate_ptr, out, row[:, None], column, inside[:, None], KV_HEADS * GROUP * D, GATE_STRIDE
             )
-        else:
-            tl.store(out_ptr + part[:, None] * D + dim, out, inside[:, None])
-    if sums_ptr is not None:
-        tl.store(sums_ptr + part, top + tl.log2(total), inside)
 
 
 @triton.jit(do_not_specialize=["nodes", "splits"])

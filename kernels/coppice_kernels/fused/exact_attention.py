@@ -17,24 +17,20 @@ from ..int8_kv import Kv, numbers_and_scales
 from ..layouts import PAGE_SIZE
 from ..orders import RECENT, segment_bounds
 from .hardware import hardware, tile
-from .softmax import choose_tiling, empty_softmax, fold_pages, fold_tile, head_scales, load_queries, store_gated
+from .softmax import (
+    choose_tiling,
+    empty_softmax,
+    fold_pages,
+    fold_tile,
+    head_scales,
+    load_queries,
+    store_gated,
+    store_part,
+)
 
 _PAGE = tl.constexpr(PAGE_SIZE)
 _RECENT = tl.constexpr(RECENT)
 _MERGED_AT_ONCE = tl.constexpr(16)
-
-
-@triton.jit
-def _store_part(
-    parts_ptr: tl.tensor, sums_ptr: tl.tensor, state: tl.tensor, part: tl.tensor, inside: tl.tensor
-) -> None:
-    acc, top, total = state
-    WIDTH: tl.constexpr = acc[0].shape[1]
-    total = tl.maximum(total, 1e-30)  # a segment can be wholly hidden from a row
-    rows_ptr = parts_ptr + part.to(tl.int64)[:, None] * (len(acc) * WIDTH) + tl.arange(0, WIDTH)[None, :]
-    for piece in tl.static_range(len(acc)):
-        tl.store(rows_ptr + piece * WIDTH, acc[piece] * (1 / total)[:, None], inside[:, None])
-    tl.store(sums_ptr + part, top + tl.log2(total), inside)
 
 
 @triton.jit(do_not_specialize=["nodes", "segments", "pages_stride"])
@@ -90,7 +86,7 @@ def _attend_segments(
         state = fold_pages(
             state, q, k_ptr, v_ptr, scales, pages_ptr, whole, end, oldest, newest, SCALE, True, WIDTH, BN, DTYPE
         )
-        _store_part(parts_ptr, sums_ptr, state, row_head * (segments + 1) + segment + 1, query < nodes * GROUP)
+        store_part(parts_ptr, sums_ptr, state, row_head * (segments + 1) + segment + 1, query < nodes * GROUP)
         segment += tl.num_programs(1) // KV_HEADS
         begin = tl.load(bounds_ptr + tl.minimum(segment, segments))
 
@@ -154,7 +150,7 @@ def _attend_recent(
         state = fold_tile(
             state, q, keys_ptr, values_ptr, scales, exists, exists[None, :], SCALE, q_ptr.dtype.element_ty
         )
-    _store_part(parts_ptr, sums_ptr, state, row_head * (segments + 1), member < GROUP)
+    store_part(parts_ptr, sums_ptr, state, row_head * (segments + 1), member < GROUP)
 
 
 @triton.jit(do_not_specialize=["segments"])

@@ -209,6 +209,18 @@ def fold_pages(
 
 
 @triton.jit
+def store_part(parts_ptr: tl.tensor, sums_ptr: tl.tensor, state: tl.tensor, part: tl.tensor, inside: tl.tensor) -> None:
+    """Store a softmax over some of the keys, with the logarithm of its weight among the parts."""
+    acc, top, total = state
+    WIDTH: tl.constexpr = acc[0].shape[1]
+    total = tl.maximum(total, 1e-30)  # all of its keys can be hidden from a row
+    rows_ptr = parts_ptr + part.to(tl.int64)[:, None] * (len(acc) * WIDTH) + tl.arange(0, WIDTH)[None, :]
+    for piece in tl.static_range(len(acc)):
+        tl.store(rows_ptr + piece * WIDTH, acc[piece] * (1 / total)[:, None], inside[:, None])
+    tl.store(sums_ptr + part, top + tl.log2(total), inside)
+
+
+@triton.jit
 def store_gated(
     out_ptr: tl.tensor,
     gate_ptr: tl.tensor,
