@@ -44,8 +44,9 @@ class Simulator:
             tokens.append([drawn] * span.last)
             if self.pair.config.exact:
                 assert span.start % PAGE_SIZE == 0 and Drawn not in map(type, self.text(span.slot))
-        if plan.save:
-            self.states[plan.save[1]] = self.states[plan.save[0]]
+        if plan.cut:
+            assert plan.cut.slot == plan.spans[-1].slot and plan.cut.later_tokens < len(plan.spans[-1].tokens)
+            self.states[plan.cut.snapshot_slot] = self.states[plan.cut.slot][: -plan.cut.later_tokens or None]
         if plan.overlaps:
             assert not self.last.spans and set(plan.slots) & set(self.last.slots) <= {self.pair.config.max_num_seqs}
             assert not plan.moves

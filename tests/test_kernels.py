@@ -283,6 +283,19 @@ def test_prefill_delta(dtype, spread):
     )
 
 
+@each_dtype
+@pytest.mark.parametrize("rows", [0, 1, 64, 70])
+def test_a_silent_span_leaves_the_state_of_a_prefill_that_ends_there(dtype, rows):
+    qkv, gates, states = delta_inputs(75, 2, dtype, 10)
+    states[1] = states[0]
+    whole, stopped = states.clone(), states.clone()
+    spans = ints([(0, 0, 0, 75), (1, 0, 0, rows)])
+    out = check("prefill_delta", qkv, gates, states, spans, 75, 1, tolerance=1e-3 if dtype == torch.float32 else None)
+    assert torch.equal(out, fused.prefill_delta(qkv, gates, whole, spans[:1], 75))
+    fused.prefill_delta(qkv, gates, stopped, spans[1:].clone(), 75)
+    assert torch.equal(states[0], whole[0]) and torch.equal(states[1], stopped[1])
+
+
 def distinct_logits(rows, vocabulary, scale=4.0):
     """No ties, since torch orders them as it likes."""
     levels = torch.special.ndtri(torch.linspace(1e-4, 1 - 1e-4, vocabulary, device=DEVICE)) * scale

@@ -51,6 +51,18 @@ def test_warm_drafts_equal_cold_ones(hybrid):
     torch.testing.assert_close(warm[2], cold[2], atol=2e-4, rtol=0)
 
 
+@pytest.mark.parametrize(("length", "spans"), [(129, [129]), (256, [256]), (257, [128, 129]), (310, [128, 182])])
+def test_a_snapshot_near_the_end_of_a_prompt_costs_no_step(hybrid, length, spans):
+    executor = LocalExecutor(Workers.load(resolve(hybrid.config(max_num_batched_tokens=300))))
+    engine, prompt = Engine(executor.pair.config, _executor=executor), random_prompt(length)
+    submit, seen = executor.submit, []
+    executor.submit = lambda plan: seen.extend(len(span.tokens) for span in plan.spans) or submit(plan)
+    assert ask(engine, prompt, stable_tokens=128) == (greedy(hybrid.oracle, prompt, 20), 0)
+    assert seen == spans
+    following = prompt[:128] + random_prompt(9, seed=1)
+    assert ask(engine, following) == (greedy(hybrid.oracle, following, 20), 128)
+
+
 def test_a_hybrid_resumes_before_what_the_template_rewrites(hybrid):
     engine, history = hybrid.engine(), random_prompt(380)
     for turn in range(3):

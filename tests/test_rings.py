@@ -13,16 +13,17 @@ from .checkpoints import random_prompt, save_drafter
 from .test_controls import deltas_of
 
 LONG = random_prompt(330)
-# Settings, and groups of prompts. The prompts of a group are sent together.
+# Settings, and groups of prompts. The prompts of a group are sent together. A pair is a prompt and its stable_tokens.
 CASES = {
-    "cold, in chunks longer than the ring": ({"max_num_batched_tokens": 150}, [[LONG], [LONG[:50:-1]]]),
+    "cold, in chunks longer than the ring": ({"max_num_batched_tokens": 300}, [[LONG], [LONG[:50:-1]]]),
     "after a hit, in a slot used since": ({"max_num_seqs": 1}, [[LONG[:200]], [random_prompt(300, 1)], [LONG]]),
     "after a hit in host memory": (
         {"num_gpu_blocks_override": 6, "prefix_snapshots": 1},
         [[LONG[:200]], [random_prompt(360, 1)], [LONG]],
     ),
     "a hit on the step after the save": ({}, [[LONG, LONG, [*LONG[:325], 1, 2]]]),
-    "after a preemption": ({"num_gpu_blocks_override": 7}, [[random_prompt(188, 2), random_prompt(189, 3)]]),
+    "a hit as far before the end of its step as can be": ({}, [[(LONG[:320], 192)], [[*LONG[:192], 1]]]),
+    "after a preemption": ({"num_gpu_blocks_override": 7}, [[random_prompt(182, 2), random_prompt(183, 3)]]),
 }
 
 
@@ -44,7 +45,9 @@ def drafting(config, groups):
     sampling = SamplingParams(max_tokens=14, ignore_eos=True)
     deltas = []
     for prompts in groups:
-        for answer in deltas_of(engine, *(Request(str(i), prompt, sampling) for i, prompt in enumerate(prompts))):
+        pairs = [prompt if isinstance(prompt, tuple) else (prompt, None) for prompt in prompts]
+        requests = [Request(str(i), prompt, sampling, stable_tokens=stable) for i, (prompt, stable) in enumerate(pairs)]
+        for answer in deltas_of(engine, *requests):
             deltas += [(delta.token_ids, delta.cached_tokens) for delta in answer]
     return torch.cat(logits), deltas, engine.counts()["preemptions"], drafter.cache
 

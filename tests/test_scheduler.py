@@ -101,7 +101,7 @@ def prefill_steps(model, requests, **settings):
 def test_a_short_prompt_passes_long_ones(tiny, family):
     steps = prefill_steps(tiny(family), {0: [([1] * 3840, 1), ([2] * 3840, 1)], 2: [([3] * 100, 1)]})
     owners = [spans[0][0] for spans in steps]
-    start = {"llama": [1, 1, 3, 1], "hybrid": [1, 1, 3, 1, 3, 1]}[family]  # a hybrid stops once for a snapshot
+    start = [1, 1, 3, 1]
     rest = owners[len(start) :]
     assert owners[: len(start)] == start and rest == sorted(rest) and set(rest) == {1, 2}
 

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from coppice_kernels.layouts import PAGE_SIZE, pages_for
 
-from ..models.batches import Span
+from ..models.batches import Cut, Span
+from ..models.cache import MOST_TOKENS_PAST_A_CUT
 from ..pair import Pair
 from ..request import Delta, Request, RequestLimits, Tree
 from ..workers.plan import Admission, Details, Grant, StepPlan, StepResult
@@ -32,6 +33,12 @@ def _longest_waiting(seats: list[Seat], count: int) -> list[Seat]:
     return sorted(seats, key=lambda seat: seat.last_round)[:count]
 
 
+def _may_pass_cut(seat: Seat, end: int) -> bool:
+    """Whether a span may run past its one cut to `end`, which spares the prompt's last few tokens another step."""
+    cuts = seat.lease.cuts
+    return len(cuts) == 1 and end == seat.prompt_length and end - cuts[0] <= MOST_TOKENS_PAST_A_CUT
+
+
 def _apart(step: ScheduledStep) -> Iterator[ScheduledStep]:
     """A prefill as one step for each span."""
     admissions = step.plan.admissions
@@ -42,7 +49,7 @@ def _apart(step: ScheduledStep) -> Iterator[ScheduledStep]:
             tuple(admission for admission in admissions if admission.slot == span.slot),
             tuple(grant for grant in grants if grant.slot == span.slot),
             (span,),
-            step.plan.save if span is spans[-1] else None,
+            step.plan.cut if span is spans[-1] else None,
         )
         yield ScheduledStep(plan, [seat])
 
@@ -274,9 +281,9 @@ class Scheduler:
         grants = []
         spans = []
         seats = []
-        save = None
+        cut = None
         # A snapshot ends the step, so that whoever waits with the same prefix is admitted after it exists.
-        while budget >= unit and not save:
+        while budget >= unit and not cut:
             if begun:
                 seat = begun.popleft()
             elif admitted := self._admit_next(leader):
@@ -288,7 +295,7 @@ class Scheduler:
             start = seat.prefilled
             end = min(start + budget // unit * unit, seat.prompt_length)
             cuts = seat.lease.cuts
-            if cuts:
+            if cuts and not _may_pass_cut(seat, end):
                 end = min(end, cuts[-1])
             seat.prefilled = end
             budget -= end - start
@@ -298,11 +305,12 @@ class Scheduler:
             if ends_prompt:
                 seat.least_owed = 1
                 seat.most_owed = 1
-            elif end in cuts and (snapshot_slot := self._cache.cut(seat.lease)) is not None:
-                save = seat.slot, snapshot_slot
+            if cuts and (later_tokens := end - cuts[-1]) >= 0:
+                snapshot_slot = self._cache.cut(seat.lease)
+                cut = None if snapshot_slot is None else Cut(seat.slot, snapshot_slot, later_tokens)
         if not spans:
             return None
-        return ScheduledStep(StepPlan(tuple(admissions), tuple(grants), tuple(spans), save), seats)
+        return ScheduledStep(StepPlan(tuple(admissions), tuple(grants), tuple(spans), cut), seats)
 
     def _choose(self, seats: list[Seat]) -> tuple[list[Seat], int]:
         """Who is in the round, and its tree size. A request that set a smaller size uses a leading part of the tree."""

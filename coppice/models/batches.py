@@ -26,6 +26,14 @@ class Span(NamedTuple):
     last: bool
 
 
+class Cut(NamedTuple):
+    """A snapshot of the recurrent state within, or at the end of, a prefill's last span."""
+
+    slot: int
+    snapshot_slot: int
+    later_tokens: int = 0  # those of the span that come after it
+
+
 class SpanRows(NamedTuple):
     """Spans of several prompts, end to end, and then any padding."""
 
@@ -34,16 +42,23 @@ class SpanRows(NamedTuple):
     slots: Tensor  # [R]
     history: Tensor  # [R, conv_width - 1], as in `TreeRows`
     spans: Tensor  # see SPAN
+    recurring: Tensor  # the same spans, and perhaps one more: the rows before a cut, for the snapshot's slot
     last: Tensor  # [S] 1 where the span ends its prompt
     rotary: Tensor  # [R] the positions that RoPE takes; [3, R] if some rows are an image's
 
 
 def pack_spans(
-    spans: Sequence[Span], pages: np.ndarray, cache: Cache, least_rows: int = 0, shifts: Sequence[int] = ()
+    spans: Sequence[Span],
+    pages: np.ndarray,
+    cache: Cache,
+    least_rows: int = 0,
+    shifts: Sequence[int] = (),
+    cut: Cut | None = None,
 ) -> SpanRows:
     """`pages` is the host's page table. The rows are padded up to `least_rows`.
 
-    `shifts`, one for each span, are added to the rotary positions.
+    `shifts`, one for each span, are added to the rotary positions. A `cut`'s snapshot slot must begin with the same
+    state as the last span's slot, and then goes through the same rows as far as the cut.
     """
     slots, starts, counts = np.array([(span.slot, span.start, len(span.tokens)) for span in spans]).T
     first_rows = counts.cumsum() - counts
@@ -64,6 +79,10 @@ def pack_spans(
     table[:, SPAN.START] = starts
     table[:, SPAN.FIRST_ROW] = first_rows
     table[:, SPAN.ROWS] = counts
+    recurring = table
+    if cut or least_rows:  # a graph's shapes are fixed, so it always has the extra span, though perhaps empty
+        recurring = np.concatenate([table, table[-1:]])
+        recurring[-1, [SPAN.SLOT, SPAN.ROWS]] = (cut.snapshot_slot, counts[-1] - cut.later_tokens) if cut else 0
 
     def padded(array: np.ndarray, fill: int = 0) -> np.ndarray:
         return np.concatenate([array, np.full((max(least_rows - len(array), 0), *array.shape[1:]), fill)])
@@ -76,6 +95,7 @@ def pack_spans(
             padded(row_slots),
             padded(history),
             table,
+            recurring,
             np.array([span.last for span in spans]),
             padded(rotary),
         )
@@ -92,7 +112,8 @@ class PrefillBatch:
         self._pages = pages
         self._rows = rows
         self._longest = longest
-        self.last_rows = rows.spans[:, SPAN.FIRST_ROW] + rows.spans[:, SPAN.ROWS] - 1
+        self._recurring_ends = rows.recurring[:, SPAN.FIRST_ROW] + rows.recurring[:, SPAN.ROWS] - 1
+        self.last_rows = self._recurring_ends[: len(rows.spans)]
         self._turns = rope.at(rows.rotary)
 
     def attend(self, layer: Attention, qkv: Tensor, gate: Tensor | None) -> Tensor:
@@ -118,15 +139,12 @@ class PrefillBatch:
         qkv = self.ops.tree_conv(
             x, layer.conv, tails, self._rows.slots, self._rows.history, spec.key_heads, spec.key_dim, None
         )
+        spans = self._rows.recurring
         self.ops.commit_conv(
-            tails[None],
-            x[None],
-            self._rows.spans[:, SPAN.SLOT],
-            self._rows.history,
-            self.last_rows,
-            self._rows.spans[:, SPAN.ROWS],
+            tails[None], x[None], spans[:, SPAN.SLOT], self._rows.history, self._recurring_ends, spans[:, SPAN.ROWS]
         )
-        return self.ops.prefill_delta(qkv, gates, held.states[layer.index], self._rows.spans, self._longest)
+        silent = len(spans) - len(self._rows.spans)
+        return self.ops.prefill_delta(qkv, gates, held.states[layer.index], spans, self._longest, silent)
 
 
 class TreeBatch:

@@ -9,6 +9,8 @@ from coppice_kernels.layouts import NOWHERE, PAGE_SIZE, PLACE, REPORT, Accepted,
 
 from .spec import AttentionSpec, DeltaSpec, StackSpec
 
+MOST_TOKENS_PAST_A_CUT = 2 * PAGE_SIZE  # how far a prefill may run on in the step that makes a snapshot
+
 
 def _blank_kv(spec: AttentionSpec, layers: int, locations: int, device: torch.device, dtype: torch.dtype) -> Kv:
     shape = (layers, *spec.planes, locations, spec.head_dim)
@@ -43,12 +45,13 @@ class Rings:
     """A drafter's sliding layers need only the last window of positions. So each slot has a ring of pages for them.
 
     `pages` is a page table whose entries go round and round the slot's ring, so attention reads a ring as it reads
-    any sequence. The positions that have been written over are those that the window hides.
+    any sequence. The positions that have been written over are those that the window hides. A ring is longer than
+    its window, so one that is saved a little past a snapshot's position still serves that position.
     """
 
     def __init__(self, spec: StackSpec, slots: int, longest: int, device: torch.device, dtype: torch.dtype) -> None:
         windows = {index: layer.window for index, layer in enumerate(spec.layers) if layer.window}
-        ring_pages = pages_for(min(max(windows.values()), longest))
+        ring_pages = pages_for(min(max(windows.values()) + MOST_TOKENS_PAST_A_CUT, longest))
         self.layers = list(windows)
         self.length = ring_pages * PAGE_SIZE
         self.kv = _blank_kv(spec.attention, len(windows), slots * self.length, device, dtype)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..models.batches import Span
+from ..models.batches import Cut, Span
 from ..request import Logprobs, SamplingParams
 from ..vision.places import Image
 from .offload.moves import Move
@@ -47,7 +47,7 @@ class StepPlan:
     admissions: tuple[Admission, ...] = ()
     grants: tuple[Grant, ...] = ()
     spans: tuple[Span, ...] = ()
-    save: tuple[int, int] | None = None  # after the spans, a slot's recurrent state is copied to a snapshot's slot
+    cut: Cut | None = None
     slots: tuple[int, ...] = ()
     nodes: int = 0
     overlaps: bool = False  # the step before is a round of other slots, so drafting need not wait for it

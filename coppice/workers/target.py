@@ -13,7 +13,7 @@ from coppice_kernels import Ops, exact_ops
 from coppice_kernels.layouts import CURSOR, NOWHERE, PLACE, REPORT, SPAN, TREE, TreeRows
 
 from ..devices import upload_together
-from ..models.batches import PrefillBatch, Span, SpanRows, TreeBatch, pack_spans
+from ..models.batches import Cut, PrefillBatch, Span, SpanRows, TreeBatch, pack_spans
 from ..models.decoder import Target
 from ..models.shards import Ranks
 from ..pair import Pair
@@ -129,12 +129,15 @@ class TargetWorker(Worker):
             roots = torch.zeros(len(drawing), TREE.FIELDS, 1, dtype=torch.int32)
             read_trees = queue_trees(roots if plan.spans else tree)
 
-        ending = self._begin_prefill(plan.spans) if plan.spans else self._begin_round(plan.slots, tree)
+        inner_cut = plan.cut if plan.cut and plan.cut.later_tokens else None
+        if inner_cut:  # the layers take the copy on from here to the cut
+            self.mover.copy_to_snapshot(inner_cut.slot, inner_cut.snapshot_slot)
+        ending = self._begin_prefill(plan.spans, inner_cut) if plan.spans else self._begin_round(plan.slots, tree)
         if constraints and read_trees:
             self._constraints.write_masks(constraints, read_trees, self._sampler.allowed)
         outcome = ending()
-        if plan.save:
-            self.mover.copy_to_snapshot(*plan.save)
+        if plan.cut and not inner_cut:
+            self.mover.copy_to_snapshot(plan.cut.slot, plan.cut.snapshot_slot)
 
         result = queue_report(outcome.report)
         if wishes:
@@ -213,15 +216,15 @@ class TargetWorker(Worker):
             features[:, PLACE.ALL] = accepted.places.T
         return _Outcome(accepted.report, logprobs, features)
 
-    def _begin_prefill(self, spans: tuple[Span, ...]) -> _Ending:
+    def _begin_prefill(self, spans: tuple[Span, ...], cut: Cut | None) -> _Ending:
         """A lone short span of text is padded to the size of a graph. Anything else is launched kernel by kernel."""
         mode = self._sampler.mode(span.slot for span in spans)
         longest = max(len(span.tokens) for span in spans)
         if self.sight.has_images(spans) or self._scorer.wants(spans):
-            return partial(self._end_prefill, mode, *self._read_with_extras(spans, longest))
+            return partial(self._end_prefill, mode, *self._read_with_extras(spans, cut, longest))
         graph_rows = self.shapes.padded_prefill(longest) if len(spans) == 1 else None
         shifts = [self.sight.shift_before(span) for span in spans]
-        rows = pack_spans(spans, self.host_pages, self.cache, graph_rows or 0, shifts)
+        rows = pack_spans(spans, self.host_pages, self.cache, graph_rows or 0, shifts, cut)
         halfway = self._short_prefills(*rows) if graph_rows else self._read(rows, longest)
         if graph_rows and mode == DrawMode.PLAIN:
             return partial(self._short_endings, *halfway)
@@ -231,10 +234,10 @@ class TargetWorker(Worker):
         rows = SpanRows(*laid_out)
         return self._read(rows, longest=len(rows.tokens))
 
-    def _read_with_extras(self, spans: tuple[Span, ...], longest: int) -> tuple[Tensor, ...]:
+    def _read_with_extras(self, spans: tuple[Span, ...], cut: Cut | None, longest: int) -> tuple[Tensor, ...]:
         """`_read`, with what no graph can do: images are put in before the layers, and prompts scored after them."""
         (rotary,) = upload_together(self.device, self.sight.rotary_positions(spans))
-        rows = pack_spans(spans, self.host_pages, self.cache)._replace(rotary=rotary)
+        rows = pack_spans(spans, self.host_pages, self.cache, cut=cut)._replace(rotary=rotary)
         embedded = self.model.vocabulary.embed(rows.tokens)
         self.sight.show(spans, embedded)
         hidden, halfway = self._read_embedded(rows, longest, embedded)

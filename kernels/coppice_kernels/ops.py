@@ -63,7 +63,9 @@ class Ops(Protocol):
 
     # delta.py
     def commit_delta(self, states: Tensor, stash: DeltaStash, slots: Tensor, path: Tensor, counts: Tensor) -> None: ...
-    def prefill_delta(self, qkv: Tensor, gates: DeltaGates, states: Tensor, spans: Tensor, longest: int) -> Tensor: ...
+    def prefill_delta(
+        self, qkv: Tensor, gates: DeltaGates, states: Tensor, spans: Tensor, longest: int, silent: int = 0
+    ) -> Tensor: ...
     def tree_delta(
         self,
         qkv: Tensor,

@@ -8,6 +8,7 @@ from torch import Tensor
 from coppice_kernels.layouts import NOWHERE, PLACE, TREE, Choices
 
 from ...devices import upload
+from ...models.batches import Cut
 from ...models.shards import Ranks
 from ...models.vocabulary import Vocabulary
 from ...pair import Pair
@@ -55,7 +56,7 @@ class DrafterWorker(Worker):
         # A graph is found by the shapes of its inputs, so the tree size is given as the length of a tensor.
         self._sizes = {nodes: self.integers(nodes) for nodes in self.shapes.batches}
         self.copier = Copier(pair, self.slot_count, device) if pair.copies_drafts else None
-        self._due_save: tuple[int, int] | None = None
+        self._due_cut: Cut | None = None
         self._drafts = Graphs(self._draft_sized, device)
 
     def _load_vocabulary(self, shared: Vocabulary | None) -> Vocabulary:
@@ -117,9 +118,9 @@ class DrafterWorker(Worker):
         """The round's trees, if the plan needs any."""
         # A prefill's rows are absorbed after its own `step` and before the next, so its snapshot is made one step late.
         # That is still before the next plan can give the slot to another sequence, or read the snapshot.
-        if self._due_save:
-            self.mover.copy_to_snapshot(*self._due_save)
-        self._due_save = plan.save
+        if self._due_cut:
+            self.mover.copy_to_snapshot(self._due_cut.slot, self._due_cut.snapshot_slot)
+        self._due_cut = plan.cut
         self.prepare_cache(plan)
         if self.copier and plan.admissions:
             self.copier.admit([admission.slot for admission in plan.admissions])

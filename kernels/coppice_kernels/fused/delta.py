@@ -286,7 +286,7 @@ def _solve_chunks(
         tl.store(writes_ptr + at, _invert(a, step, LEVELS, BT, PRECISION) * beta[None, :], inside[:, None])
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["first_silent"])
 def _carry_state(
     qkv_ptr: tl.tensor,
     writes_ptr: tl.tensor,
@@ -295,6 +295,7 @@ def _carry_state(
     states_ptr: tl.tensor,
     spans_ptr: tl.tensor,
     out_ptr: tl.tensor,
+    first_silent: tl.tensor,
     HK: tl.constexpr,
     HV: tl.constexpr,
     DK: tl.constexpr,
@@ -308,6 +309,9 @@ def _carry_state(
     span_ptr = spans_ptr + tl.program_id(2) * SPAN_FIELDS
     first_row = tl.load(span_ptr + SPAN_FIRST_ROW).to(tl.int64)
     count = tl.load(span_ptr + SPAN_ROWS)
+    if count == 0:
+        return
+    stored = tl.where(tl.program_id(2) < first_silent, count, 0)
     step = tl.arange(0, BT)
     key_column = head // (HV // HK) * DK + tl.arange(0, DK)[None, :]
     value = tl.program_id(0) * BV + tl.arange(0, BV)[None, :]
@@ -329,14 +333,16 @@ def _carry_state(
         updates = tl.dot(writes, wanted.to(k.dtype), input_precision=PRECISION)
         out = tl.exp(total) * tl.dot(q, rounded, input_precision=PRECISION)
         out = tl.dot(reads, updates.to(k.dtype), out, input_precision=PRECISION)
-        tl.store(out_ptr + (row * HV + head) * DV + value, out, inside)
+        tl.store(out_ptr + (row * HV + head) * DV + value, out, (first + step < stored)[:, None])
         state = tl.dot(
             tl.trans(k), (updates * tl.exp(end - total)).to(k.dtype), tl.exp(end) * state, input_precision=PRECISION
         )
     tl.store(state_ptr, state)
 
 
-def prefill_delta(qkv: Tensor, gates: DeltaGates, states: Tensor, spans: Tensor, longest: int) -> Tensor:
+def prefill_delta(
+    qkv: Tensor, gates: DeltaGates, states: Tensor, spans: Tensor, longest: int, silent: int = 0
+) -> Tensor:
     rows, channels = qkv.shape
     _, heads, key_dim, value_dim = states.shape
     sizes = (channels - heads * value_dim) // (2 * key_dim), heads, key_dim, value_dim
@@ -345,7 +351,7 @@ def prefill_delta(qkv: Tensor, gates: DeltaGates, states: Tensor, spans: Tensor,
     writes, reads = qkv.new_empty(2, rows, heads, chunk)
     decays = qkv.new_empty(rows, heads, dtype=torch.float32)
     out = qkv.new_empty(rows, heads, value_dim)
-    _solve_chunks[(triton.cdiv(longest, chunk), heads, len(spans))](
+    _solve_chunks[(triton.cdiv(longest, chunk), heads, len(spans) - silent)](
         qkv,
         *gates,
         spans,
@@ -366,6 +372,7 @@ def prefill_delta(qkv: Tensor, gates: DeltaGates, states: Tensor, spans: Tensor,
         states,
         spans,
         out,
+        len(spans) - silent,
         *sizes,
         values,
         chunk,

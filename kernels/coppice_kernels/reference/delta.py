@@ -66,16 +66,22 @@ def commit_delta(states: Tensor, stash: DeltaStash, slots: Tensor, path: Tensor,
             states[:, slot] = _advance(states[:, slot], keys.repeat_interleave(repeats, 1), updates, total[..., None])
 
 
-def prefill_delta(qkv: Tensor, gates: DeltaGates, states: Tensor, spans: Tensor, longest: int) -> Tensor:
-    """Outputs for packed spans, whose slots' states advance. `longest` bounds a span's rows."""
+def prefill_delta(
+    qkv: Tensor, gates: DeltaGates, states: Tensor, spans: Tensor, longest: int, silent: int = 0
+) -> Tensor:
+    """Outputs for packed spans, whose slots' states advance. `longest` bounds a span's rows.
+
+    The last `silent` spans give no outputs. Each is a leading part, perhaps empty, of another span's rows.
+    """
     inputs = per_head(qkv, gates, states)
     causal = torch.ones(_CHUNK, _CHUNK, dtype=torch.bool, device=qkv.device).tril()
     parts = []
-    for slot, _, row, count in spans.tolist():
+    for number, (slot, _, row, count) in enumerate(spans.tolist()):
         for first in range(row, row + count, _CHUNK):
             size = min(_CHUNK, row + count - first)
             rows = slice(first, first + size)
             out, updates, total = _solve(inputs, rows, states[slot], causal[:size, :size])
             states[slot] = _advance(states[slot], inputs[1][:, rows], updates, total)
-            parts.append(out.transpose(0, 1))
+            if number < len(spans) - silent:
+                parts.append(out.transpose(0, 1))
     return torch.cat(parts).to(qkv.dtype)

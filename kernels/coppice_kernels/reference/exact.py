@@ -75,15 +75,19 @@ def _tree_conv(
     )
 
 
-def _prefill_delta(qkv: Tensor, gates: DeltaGates, states: Tensor, spans: Tensor, longest: int) -> Tensor:
+def _prefill_delta(
+    qkv: Tensor, gates: DeltaGates, states: Tensor, spans: Tensor, longest: int, silent: int = 0
+) -> Tensor:
     """A page at a time. Spans must start on pages."""
     parts = []
-    for slot, start, first_row, count in spans.tolist():
+    for number, (slot, start, first_row, count) in enumerate(spans.tolist()):
         for done in range(0, count, PAGE_SIZE):
             size = min(PAGE_SIZE, count - done)
             own, a, b = (x[first_row + done :][:size].clone() for x in (qkv, gates.a, gates.b))
             span = spans.new_tensor([[slot, start + done, 0, size]])
-            parts.append(delta.prefill_delta(own, gates._replace(a=a, b=b), states, span, size))
+            out = delta.prefill_delta(own, gates._replace(a=a, b=b), states, span, size)
+            if number < len(spans) - silent:
+                parts.append(out)
     return torch.cat(parts)
 
 
