@@ -10,13 +10,13 @@ drafter has a head, that is left out. Engine flags pass through.
 import argparse
 import json
 import random
-import shutil
 import tempfile
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from statistics import mean
 
+import torch
 from bench_copies import answer
 
 from coppice import Engine, EngineConfig, SamplingParams, generate
@@ -29,7 +29,8 @@ from coppice.train.config import TrainConfig
 from coppice.train.run import train
 from coppice.weights.config_file import ConfigFile
 from coppice.weights.hub import HEAD_FILE
-from coppice.weights.writing import write_config
+from coppice.weights.sources import Checkpoint
+from coppice.weights.writing import write_config, write_weights
 from coppice.workers.group import Workers
 
 NODES = 32
@@ -41,8 +42,13 @@ def prompts_of(path: Path, config: EngineConfig) -> list[list[int]]:
 
 
 def without_head(config: EngineConfig, folder: Path) -> str:
-    shutil.copytree(resolve(config).folder("drafter"), folder, ignore=shutil.ignore_patterns("head"))
-    write_config(folder, ConfigFile(folder / "config.json").values | {"coppice_head": None})
+    """The drafter as any server can load it: plain, and in bfloat16."""
+    source = resolve(config).folder("drafter")
+    stored = Checkpoint(source, torch.device("cpu"), torch.bfloat16)
+    tensors = {name: stored.read(name, tuple(shape)) for name, shape in stored.shapes().items() if "_scale" not in name}
+    write_weights(folder / "model.safetensors", tensors, "bfloat16")
+    values = ConfigFile(source / "config.json").values
+    write_config(folder, {key: value for key, value in values.items() if key != "coppice_head"})
     return str(folder)
 
 

@@ -1,28 +1,39 @@
-"""Coppice beside vLLM's DFlash, with one plain bfloat16 drafter and no HTTP. It needs a GPU, and vLLM 0.26.
+"""Coppice beside vLLM's DFlash, with one plain drafter and no HTTP. It needs a GPU, and vLLM 0.26.
 
-    python scripts/bench_vllm.py eval_*.jsonl --model FOLDER --drafter FOLDER --learned FOLDER
+    python scripts/bench_vllm.py eval_*.jsonl --learned FOLDER
 
-Answers are greedy and have at most 256 tokens. All engines are loaded first, and then take turns. Tokens a round leave
-out each answer's first token, which comes from its prefill; tokens per second count the time of prefills.
+If the drafter has a head, that is left out. Answers are greedy and have at most 256 tokens. All engines are loaded
+first, and then take turns. Tokens a round leave out each answer's first token, which comes from its prefill; tokens per
+second count the time of prefills.
 """
 
 import argparse
 import json
 import os
+import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
+from bench_learning import without_head
+
 from coppice import Engine, EngineConfig, SamplingParams, generate
+from coppice.config import DEFAULT_MODEL
 from coppice.text.prompts import read_prompts
 from coppice.text.tokenizer import Tokenizer
 
 MAX_TOKENS = 256
 LONGEST = 1024
 PROMPTS_BY_STREAMS = {1: 6, 16: 32}  # from each file
-VLLM_SETTINGS = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "VLLM_USE_V2_MODEL_RUNNER": "1"}
+VLLM_SETTINGS = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_USE_V2_MODEL_RUNNER": "1",
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
+    "VLLM_USE_DEEP_GEMM": "0",
+}
 Answerer = Callable[[list[list[int]], int], tuple[int, int]]  # prompts and streams, to tokens and rounds
 
 
@@ -82,8 +93,8 @@ def compare(engines: dict[str, Answerer], sets: list[list[list[int]]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("files", nargs="+", type=Path)
-    parser.add_argument("--model", required=True)
-    parser.add_argument("--drafter", required=True)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--drafter", help="by default the bundled one")
     parser.add_argument("--learned", help="the same drafter with the head that it learnt; see learned_dir")
     flags = parser.parse_args()
     config = EngineConfig(
@@ -93,12 +104,14 @@ def main() -> None:
         max_num_seqs=max(PROMPTS_BY_STREAMS),
         enable_prefix_caching=False,
     )
-    engines = {
-        "vLLM": vllm(config),
-        "Coppice, chain": coppice(replace(config, speculation="chain")),
-        "Coppice, 32 nodes": coppice(replace(config, tree_nodes=32)),
-        "Coppice, default": coppice(config),
-    }
+    with tempfile.TemporaryDirectory() as folder:
+        config = replace(config, drafter=without_head(config, Path(folder)))
+        engines = {
+            "vLLM": vllm(config),
+            "Coppice, chain": coppice(replace(config, speculation="chain")),
+            "Coppice, 32 nodes": coppice(replace(config, tree_nodes=32)),
+            "Coppice, default": coppice(config),
+        }
     if flags.learned:
         engines["Coppice, default, after learning"] = coppice(replace(config, drafter=flags.learned))
     tokenizer = Tokenizer(flags.model)

@@ -31,6 +31,14 @@ from .softmax import (
 _PAGE = tl.constexpr(PAGE_SIZE)
 _RECENT = tl.constexpr(RECENT)
 _MERGED_AT_ONCE = tl.constexpr(16)
+_WAVES = 2  # of programs, so that the GPU has short segments left to give to whichever multiprocessor ends first
+
+
+@triton.jit
+def _segments_before(bounds_ptr: tl.tensor, segments: tl.tensor, end: tl.tensor, MOST: tl.constexpr) -> tl.tensor:
+    """How many begin before position `end`."""
+    segment = tl.arange(0, MOST)
+    return tl.sum(((segment < segments) & (tl.load(bounds_ptr + segment, segment < segments) < end)).to(tl.int32))
 
 
 @triton.jit(do_not_specialize=["nodes", "segments", "pages_stride"])
@@ -56,18 +64,22 @@ def _attend_segments(
     BN: tl.constexpr,
     PIECES: tl.constexpr,
     PINNED: tl.constexpr,
+    PARTS: tl.constexpr,
 ) -> None:
-    """The programs of a key head take the segments in turns. Segment s gives each row's part number s + 1."""
+    """A key head's programs take the segments in turns, the last and longest first.
+
+    Segment s gives each row's part number s + 1.
+    """
     DTYPE: tl.constexpr = q_ptr.dtype.element_ty
     WIDTH: tl.constexpr = D if scales_ptr is None else D // 2
-    kv_head, segment = tl.program_id(1) % KV_HEADS, tl.program_id(1) // KV_HEADS
+    kv_head, turn = tl.program_id(1) % KV_HEADS, tl.program_id(1) // KV_HEADS
     query = tl.program_id(0) * BM + tl.arange(0, BM)
     row = tl.program_id(2) * nodes + tl.minimum(query // GROUP, nodes - 1)
     row_head = (row * KV_HEADS + kv_head) * GROUP + query % GROUP
     newest = tl.load(positions_ptr + row) - _RECENT
     seen_by_all, seen_by_any = tl.min(newest) + 1, tl.max(newest) + 1
-    begin = tl.load(bounds_ptr + segment)
-    if begin >= seen_by_any:
+    segment = _segments_before(bounds_ptr, segments, seen_by_any, PARTS) - 1 - turn
+    if segment < 0:
         return
     q = load_queries(q_ptr + row_head * D, D, PIECES, PINNED, scales_ptr is not None)
     pages_ptr += tl.load(slots_ptr + tl.program_id(2)) * pages_stride
@@ -75,8 +87,8 @@ def _attend_segments(
     k_ptr, v_ptr = kv_ptr + plane * kv_stride, kv_ptr + (KV_HEADS + plane) * kv_stride
     scales = None if scales_ptr is None else head_scales(scales_ptr, plane, kv_stride // WIDTH, KV_HEADS)
     oldest = tl.zeros((BM,), tl.int32)
-    while (begin < seen_by_any) & (segment < segments):
-        first = begin // _PAGE * _PAGE  # which it is; this lets the compiler align the loads
+    while segment >= 0:
+        first = tl.load(bounds_ptr + segment) // _PAGE * _PAGE  # which it is; this lets the compiler align the loads
         end = tl.minimum(tl.load(bounds_ptr + segment + 1), seen_by_any)
         whole = tl.maximum(tl.minimum(end, seen_by_all) // BN * BN, first)
         state = empty_softmax(BM, D, PIECES)
@@ -87,8 +99,7 @@ def _attend_segments(
             state, q, k_ptr, v_ptr, scales, pages_ptr, whole, end, oldest, newest, SCALE, True, WIDTH, BN, DTYPE
         )
         store_part(parts_ptr, sums_ptr, state, row_head * (segments + 1) + segment + 1, query < nodes * GROUP)
-        segment += tl.num_programs(1) // KV_HEADS
-        begin = tl.load(bounds_ptr + tl.minimum(segment, segments))
+        segment -= tl.num_programs(1) // KV_HEADS
 
 
 @triton.jit(do_not_specialize=["nodes", "segments", "pages_stride"])
@@ -169,10 +180,7 @@ def _merge_in_order(
 ) -> None:
     row, head = tl.program_id(0), tl.program_id(1)
     segment, dim = tl.arange(0, PARTS), tl.arange(0, D)
-    newest = tl.load(positions_ptr + row) - _RECENT
-    used = 1 + tl.sum(
-        ((segment < segments) & (tl.load(bounds_ptr + segment, segment < segments) <= newest)).to(tl.int32)
-    )
+    used = 1 + _segments_before(bounds_ptr, segments, tl.load(positions_ptr + row) + 1 - _RECENT, PARTS)
     own = (row * HEADS + head).to(tl.int64) * (segments + 1)
     top = tl.max(tl.load(sums_ptr + own + segment, segment < used, -float("inf")))
     out = tl.zeros((D,), tl.float32)
@@ -211,6 +219,7 @@ def tree_attention(
     group = heads // kv_heads
     bounds = _bounds(pages.shape[1] * PAGE_SIZE, q.device)
     segments = len(bounds) - 1
+    most_parts = triton.next_power_of_2(max(segments + 1, 256))
     parts = q.new_empty(rows, heads, segments + 1, dim)
     sums = q.new_empty(rows, heads, segments + 1, dtype=torch.float32)
     out = q.new_empty(rows, heads * dim)
@@ -219,7 +228,7 @@ def tree_attention(
     tiling = choose_tiling(q, 128, prefill=False, int8=scales is not None)  # one for every tree, or sums would differ
     tiles = triton.cdiv(nodes * group, tiling.queries)
     programs = tiling.resident * hardware(q.device).multiprocessors
-    turns = min(max(programs // (tiles * kv_heads * batch), 1), segments)
+    turns = min(_WAVES * max(programs // (tiles * kv_heads * batch), 1), segments)
     _attend_segments[(tiles, kv_heads * turns, batch)](
         q,
         numbers,
@@ -239,6 +248,7 @@ def tree_attention(
         tiling.keys,
         tiling.pieces,
         tiling.pinned,
+        most_parts,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
     )
@@ -275,7 +285,7 @@ def tree_attention(
         0 if gate is None else gate.stride(0),
         heads,
         dim,
-        triton.next_power_of_2(max(segments + 1, 256)),
+        most_parts,
         num_warps=2 if dim > 64 else 1,
     )
     return out
