@@ -8,6 +8,7 @@ whose rounds must be the replay's. Engine flags pass through. The prompts in edi
 """
 
 import argparse
+import gc
 import json
 import sys
 from dataclasses import replace
@@ -70,6 +71,7 @@ def measure(path: Path, config: EngineConfig, sampling: SamplingParams, checked:
     readings: list[Reading] = []
     agreed = True
     for name, pair in variants(config).items():
+        gc.collect()  # those of earlier variants
         workers = LocalExecutor(Workers.load(pair)).workers
         assert workers.drafter
         readings = readings or [read(workers.target, *one) for one in answered]

@@ -8,6 +8,7 @@ drafter has a head, that is left out. Engine flags pass through.
 """
 
 import argparse
+import gc
 import json
 import random
 import tempfile
@@ -63,6 +64,7 @@ class Exam:
 
     @staticmethod
     def _workers(config: EngineConfig) -> Workers:
+        gc.collect()  # the ones before
         return LocalExecutor(Workers.load(resolve(config))).workers
 
     def tokens_per_round(self, drafter: str, copies: bool) -> dict[str, float]:
@@ -133,6 +135,7 @@ def measure(flags: argparse.Namespace, config: EngineConfig, folder: Path) -> di
         for name, curve in curves.items():
             curve[served] = report(name, drafter, name == "with copies", **facts)
     del engine
+    gc.collect()
     for steps in flags.offline_steps:
         offline = train_offline(config, traffic[:served], flags.max_tokens, steps, folder)
         for name in curves:

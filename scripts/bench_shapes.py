@@ -7,7 +7,7 @@
     formats    16 and 32 nodes in each format, against one plain token
     drafting   32 nodes, without and with copies and the recording of rounds
     lesson     the steps of learning a head, for one of which a request may wait
-    exact      32 nodes and prefill at 1k and 32k, without and with `exact`
+    exact      32 nodes and prefill at 128 tokens, 1k and 32k, without and with `exact`
     experts    a mixture of experts
     prefill    32k tokens, with packed weights and without
     long       the int4 27B at a context of 128k, with a cache in bfloat16 and in int8
@@ -98,9 +98,9 @@ def runs(benchmark: str, scratch: Path) -> list[tuple[str, EngineConfig, dict[st
         both = replace(usual, copy_drafts=True, learn=True)
         return [("neither", usual, {"accept": 16}), ("copies and recording", both, {"accept": 16})]
     if benchmark == "exact":
-        return [
+        return [("a warm-up, since cuBLAS is slow on its first use of a shape", usual, {"rounds": 1})] + [
             (f"{name}, {context} tokens", replace(usual, exact=exact), {"accept": 16, "context": context})
-            for context in (1024, 32768)
+            for context in (128, 1024, 32768)
             for name, exact in (("fastest", False), ("exact", True))
         ]
     if benchmark == "experts":

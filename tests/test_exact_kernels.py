@@ -3,6 +3,7 @@
 import inspect
 from itertools import pairwise
 
+import numpy as np
 import pytest
 import torch
 
@@ -36,6 +37,13 @@ from .test_packing import awkward_matrix, random_packed
 ROUNDS, PREFILL = (exact_ops(fused, prefill=prefill) for prefill in (False, True))
 each_set = pytest.mark.parametrize("prefill", [False, True], ids=["rounds", "prefill"])
 each_cache = pytest.mark.parametrize("int8", [False, True], ids=["exact cache", "int8 cache"])
+
+
+@pytest.fixture(autouse=True)
+def products_as_on_a_gpu(monkeypatch):
+    """Triton's interpreter multiplies with numpy, which on some processors rounds by a row's place in its tile."""
+    matmul = np.matmul
+    monkeypatch.setattr(np, "matmul", lambda a, b, dtype: matmul(a, b, dtype=np.float64).astype(dtype))
 
 
 def twins(prefill):
@@ -84,6 +92,13 @@ def test_dense_products(dtype, prefill):
     check_product("thin_product", weight, inputs, dtype, prefill)
     check_product("dense_product", weight, inputs, dtype, prefill, torch.float32)
     check_product("dense_product", weight.T.contiguous().T, inputs, dtype, prefill)
+
+
+@each_dtype
+def test_an_ordered_product_covers_every_row_and_output(dtype):
+    """More tiles of rows than run together, and a last one that is not full."""
+    x, weight = randn(2400 if GPU else 300, 64, dtype=dtype), randn(200, 64, dtype=dtype)
+    check("dense_product", x, weight, twins=twins(True))
 
 
 def test_a_longer_context_only_adds_segments():

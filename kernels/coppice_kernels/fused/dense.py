@@ -11,6 +11,8 @@ from torch import Tensor
 from .hardware import hardware, precision
 from .products import block_outputs, store_block
 
+_ROW_TILES_AT_ONCE = tl.constexpr(8)
+
 
 def dense_product(x: Tensor, weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     if dtype in (None, x.dtype):
@@ -37,6 +39,14 @@ def _tiling(x: Tensor) -> _Tiling:
     return _Tiling(256, 128, 8, 3)
 
 
+@triton.jit
+def _place(row_tiles: tl.tensor, blocks: tl.tensor) -> tl.tensor:
+    """This program's tile of rows and block of outputs. Those that run at once share both, and so share their reads."""
+    first = tl.program_id(0) // (_ROW_TILES_AT_ONCE * blocks) * _ROW_TILES_AT_ONCE
+    number, together = tl.program_id(0) - first * blocks, tl.minimum(row_tiles - first, _ROW_TILES_AT_ONCE)
+    return first + number % together, number // together
+
+
 @triton.jit(do_not_specialize=["rows"])
 def _ordered_product(
     x_ptr: tl.tensor,
@@ -55,10 +65,11 @@ def _ordered_product(
 ) -> None:
     """One program sums each result, from the first input to the last, so the tiling changes no bit."""
     BK: tl.constexpr = 64
-    row = tl.program_id(0) * BM + tl.arange(0, BM)
-    output = block_outputs(tl.program_id(1), tl.arange(0, BN), outputs, BN, GATED) % outputs
+    row_tile, block = _place(tl.cdiv(rows, BM), tl.cdiv(outputs, BN))
+    row = row_tile * BM + tl.arange(0, BM)
+    output = block_outputs(block, tl.arange(0, BN), outputs, BN, GATED) % outputs
     column = tl.arange(0, BK)
-    x_at = x_ptr + tl.minimum(row, rows - 1).to(tl.int64)[None, :] * x_stride + column[:, None]
+    x_at = x_ptr + (row % rows).to(tl.int64)[None, :] * x_stride + column[:, None]  # spare rows must not all read one
     weight_at = weight_ptr + output.to(tl.int64)[:, None] * output_stride + column[None, :] * input_stride
     acc = tl.zeros((BN, BM), tl.float32)
     for first in range(0, K, BK):
@@ -70,7 +81,7 @@ def _ordered_product(
         acc = tl.dot(weights, x, acc, input_precision=PRECISION)
         x_at += BK
         weight_at += BK * input_stride
-    store_block(out_ptr, acc, tl.program_id(1), row, rows, outputs, GATED)
+    store_block(out_ptr, acc, block, row, rows, outputs, GATED)
 
 
 def ordered_product(x: Tensor, weight: Tensor, dtype: torch.dtype | None = None, *, gated: bool = False) -> Tensor:
@@ -78,7 +89,7 @@ def ordered_product(x: Tensor, weight: Tensor, dtype: torch.dtype | None = None,
     outputs, inputs = weight.shape
     out = x.new_empty(len(x), outputs // 2 if gated else outputs, dtype=dtype or x.dtype)
     tiling = _tiling(x)
-    _ordered_product[(triton.cdiv(len(x), tiling.rows), triton.cdiv(outputs, tiling.outputs))](
+    _ordered_product[(triton.cdiv(len(x), tiling.rows) * triton.cdiv(outputs, tiling.outputs),)](
         x,
         weight,
         out,

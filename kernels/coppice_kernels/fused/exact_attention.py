@@ -31,7 +31,7 @@ from .softmax import (
 _PAGE = tl.constexpr(PAGE_SIZE)
 _RECENT = tl.constexpr(RECENT)
 _MERGED_AT_ONCE = tl.constexpr(16)
-_WAVES = 2  # of programs, so that the GPU has short segments left to give to whichever multiprocessor ends first
+_WAVES = 3  # of programs, so that the GPU has short segments left to give to whichever multiprocessor ends first
 
 
 @triton.jit
