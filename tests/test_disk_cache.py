@@ -6,12 +6,9 @@ import os
 import shutil
 import signal
 import stat
-import time
-from concurrent.futures import Future
 from dataclasses import replace
 
 import pytest
-import torch
 
 from coppice import ConfigError, Engine
 from coppice.config import ServerConfig
@@ -19,7 +16,6 @@ from coppice.engine.executor import LocalExecutor
 from coppice.pair import resolve
 from coppice.workers.group import Workers
 from coppice.workers.offload import files
-from coppice.workers.offload.disk import Disk
 
 from .checkpoints import random_prompt
 from .conversations import ask
@@ -53,45 +49,9 @@ def test_a_conversation_survives_a_restart(config):
     assert modes == {0o600} and stat.S_IMODE(entries(config)[0].parent.stat().st_mode) == 0o700
 
 
-@pytest.mark.parametrize("size", [0, 1, 127, 4096 - files.EXTRA_BYTES, 2**21 - files.EXTRA_BYTES, 2**22 + 1])
-def test_bytes_that_do_not_compress_come_back_whole(tmp_path, size):
-    data = torch.randint(256, (size,), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
-    files.write(tmp_path / "entry", files.compress(data), size)
-    assert torch.equal(files.read(tmp_path / "entry", size), data)
-
-
-def test_a_page_in_bfloat16_takes_under_three_quarters_of_its_length_on_disk(tmp_path):
-    data = torch.randn(2**21, generator=torch.Generator().manual_seed(0)).bfloat16().view(torch.uint8)
-    files.write(tmp_path / "entry", files.compress(data), len(data))
-    assert torch.equal(files.read(tmp_path / "entry", len(data)), data)
-    assert (tmp_path / "entry").stat().st_blocks * 512 < 0.75 * len(data)
-
-
-def test_writes_and_erasures_keep_their_order_though_the_first_is_slow(tmp_path):
-    slow, failed, ready, failures = Future(), Future(), Future(), []
-    failed.set_exception(RuntimeError("out of memory"))
-    ready.set_result(torch.ones(8, dtype=torch.uint8))
-    disk = Disk(tmp_path, "rank0", failures.append)
-    disk.write("a", slow, 8)
-    disk.write("b", failed, 8)
-    disk.erase(["a.rank0"])
-    disk.write("c", ready, 8)
-    time.sleep(0.1)  # for the later tasks to run ahead, if they would
-    assert not list(tmp_path.iterdir())
-    slow.set_result(ready.result())
-    disk.flush()
-    assert [path.name for path in tmp_path.iterdir()] == ["c.rank0"] and len(failures) == 1
-
-
 def flip_last_byte(path):
     content = path.read_bytes()
     path.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
-
-
-def flip_middle_byte(path):
-    content = bytearray(path.read_bytes())
-    content[len(content) // 2] ^= 1
-    path.write_bytes(content)
 
 
 def other_version(path):
@@ -110,8 +70,7 @@ def put_in_place(make):
 DAMAGE = {
     "truncated": lambda path: os.truncate(path, path.stat().st_size - 1),
     "empty": lambda path: os.truncate(path, 0),
-    "flipped": flip_middle_byte,
-    "flipped in the hole": flip_last_byte,
+    "flipped": flip_last_byte,
     "missing": os.unlink,
     "another version": other_version,
     "another entry": lambda path: shutil.copy(next(path.parent.glob(f"p-64-*{path.suffix}")), path),
@@ -138,7 +97,7 @@ def test_a_damaged_entry_is_a_miss_and_is_written_again(config, pattern, left, d
 def test_another_users_file_is_not_read(config, monkeypatch):
     served(config, PROMPT)
     (path,) = entries(config, "s-192-*.rank0")
-    size = path.stat().st_size - files.EXTRA_BYTES
+    size = path.stat().st_size - files.HEADER_BYTES
     assert len(files.read(path, size)) == size
     monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
     with pytest.raises(OSError, match="another user"):
@@ -207,11 +166,11 @@ def test_the_cap_holds_and_only_our_own_files_are_erased(config):
 def killed_in_a_write(config):
     header = files._header
 
-    def dying(path, *content):
+    def dying(path, data):
         if path.name.startswith("p-256-"):
-            path.write_bytes(header(path, *content) + b"half")
+            path.write_bytes(header(path, data) + b"half")
             os.kill(os.getpid(), signal.SIGKILL)
-        return header(path, *content)
+        return header(path, data)
 
     files._header = dying
     served(config, PROMPT + random_prompt(99))

@@ -8,7 +8,7 @@ from ...config import EngineConfig
 from ...errors import ConfigError
 from ...host_memory import check_fits, container_memory
 from ...pair import Pair
-from ...workers.offload.files import EXTRA_BYTES
+from ...workers.offload.files import HEADER_BYTES
 from ...workers.offload.moves import Drop, Erase, Move, Part, Save, Spot
 from .folder import scan
 from .keys import Entry
@@ -104,8 +104,8 @@ class LowerTiers:
                 self._discard(tier, [entry])
 
     def _bytes(self, tier: Tier, pages: int, snapshots: int) -> int:
-        extra = EXTRA_BYTES * len(self._parts) if tier is self.disk else 0
-        return pages * (self._page_bytes + extra) + snapshots * (self._snapshot_bytes + extra)
+        header = HEADER_BYTES * len(self._parts) if tier is self.disk else 0
+        return pages * (self._page_bytes + header) + snapshots * (self._snapshot_bytes + header)
 
     def _discard(self, tier: Tier, entries: Sequence[Entry]) -> None:
         if tier is self.host:

@@ -1,11 +1,10 @@
-"""One worker's files in the disk tier: written and erased in order on threads, and read from any."""
+"""One worker's files in the disk tier: written and erased in order on a thread, and read from any."""
 
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 from torch import Tensor
@@ -13,7 +12,6 @@ from torch import Tensor
 from . import files
 
 _MOST_EXTRA_BYTES = 2**31
-_WRITERS = 4  # one thread cannot compress as fast as a data-centre card prefills
 
 
 @dataclass
@@ -25,12 +23,10 @@ class _Unwritten:
 
 class Disk:
     def __init__(self, folder: Path, part: str, on_failure: Callable[[object], None]) -> None:
-        files.codec()  # loaded now, so that no request waits for it and a missing library stops the start-up
         self._folder = folder
         self._part = part
         self._on_failure = on_failure
-        self._writer = ThreadPoolExecutor(_WRITERS, "cache-write")
-        self._last_task = self._writer.submit(lambda: None)
+        self._writer = ThreadPoolExecutor(1, "cache-write")
         self._lock = threading.Lock()
         self._unwritten: dict[str, _Unwritten] = {}  # by name
         self._extra_bytes = 0
@@ -39,7 +35,7 @@ class Disk:
         entry = _Unwritten(data, size)
         with self._lock:
             self._unwritten[name] = entry
-        self._queue(partial(self._write, name, entry))
+        self._writer.submit(self._write, name, entry)
 
     def left_host_tier(self, name: str) -> None:
         """An entry that is still to be written now takes extra memory. If the disk is far behind, it is given up."""
@@ -55,7 +51,7 @@ class Disk:
 
     def erase(self, file_names: Sequence[str]) -> None:
         """Every worker erases all parts, since some may be from another number of ranks."""
-        self._queue(partial(self._erase, file_names))
+        self._writer.submit(self._erase, file_names)
 
     def read(self, name: str, size: int) -> Tensor:
         entry = self._unwritten.get(name)
@@ -65,34 +61,26 @@ class Disk:
 
     def flush(self) -> None:
         """Wait for the writes and erasures so far."""
-        self._last_task.result()
-
-    def _queue(self, task: Callable[[Future[None]], None]) -> None:
-        """A task is given the one before it, and must wait for that before it touches a file or ends."""
-        self._last_task = self._writer.submit(task, self._last_task)
+        self._writer.submit(lambda: None).result()
 
     def _path(self, name: str) -> Path:
         return self._folder / f"{name}.{self._part}"
 
-    def _write(self, name: str, entry: _Unwritten, before: Future[None]) -> None:
+    def _write(self, name: str, entry: _Unwritten) -> None:
         try:
             data = entry.data
             if data is None:
                 raise OSError("the disk is slower than prefill")
-            compressed = files.compress(data.result())
-            wait([before])
-            files.write(self._path(name), compressed, entry.size)
+            files.write(self._path(name), data.result())
         except (OSError, RuntimeError) as error:  # torch raises the second when memory runs out
             self._on_failure(error)
-            wait([before])
         with self._lock:
             if self._unwritten.get(name) is entry:
                 del self._unwritten[name]
             if entry.is_extra:
                 self._extra_bytes -= entry.size
 
-    def _erase(self, file_names: Sequence[str], before: Future[None]) -> None:
-        wait([before])
+    def _erase(self, file_names: Sequence[str]) -> None:
         for file_name in file_names:
             with suppress(OSError):
                 (self._folder / file_name).unlink()

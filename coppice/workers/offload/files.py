@@ -1,8 +1,4 @@
-"""The disk tier's files. Each holds one worker's part of one entry: a header, and its tensors' bytes, compressed.
-
-A hole pads every file to the length that it would have if nothing could be saved. So the engine knows each file's
-length beforehand, and can tell from a folder's listing which ones were cut off.
-"""
+"""The disk tier's files. Each holds one worker's part of one entry: a header, and then the bytes of its tensors."""
 
 import fcntl
 import mmap
@@ -10,58 +6,35 @@ import os
 import struct
 import zlib
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-VERSION = 2
+VERSION = 1
 _MAGIC = b"coppice-prefix\0\0"
-_HEADER = struct.Struct(
-    "<16sII"
-)  # the magic, the version, and a CRC-32 of the file's name and then of all that follows
-_BLOSC_HEADER_BYTES = 16
-EXTRA_BYTES = _HEADER.size + _BLOSC_HEADER_BYTES  # a file's length beyond that of its tensors
+_HEADER = struct.Struct("<16sII")  # the magic, the version, and a CRC-32 of the file's name and then of the bytes
+HEADER_BYTES = _HEADER.size
 _HUGE_PAGE = 2**21
 
 
-@cache
-def codec() -> Any:
-    """It gathers the high bytes of 16-bit numbers, which take few values, into whole blocks of Zstandard's."""
-    from numcodecs import Blosc  # an engine with no disk tier runs without it
-
-    return Blosc("zstd", clevel=1, shuffle=Blosc.SHUFFLE, blocksize=2**18, typesize=2)
+def _header(path: Path, data: Tensor) -> bytes:
+    return _HEADER.pack(_MAGIC, VERSION, zlib.crc32(data.numpy().data, zlib.crc32(path.name.encode())))
 
 
-def _header(path: Path, *content: bytes | memoryview) -> bytes:
-    checksum = zlib.crc32(path.name.encode())
-    for piece in content:
-        checksum = zlib.crc32(piece, checksum)
-    return _HEADER.pack(_MAGIC, VERSION, checksum)
-
-
-def compress(data: Tensor) -> bytes:
-    return codec().encode(data.numpy())
-
-
-def write(path: Path, compressed: bytes, size: int) -> None:
-    """`size` is that of the tensors. A write that is cut off leaves a file that `read` refuses."""
-    hole = bytes(_BLOSC_HEADER_BYTES + size - len(compressed))
+def write(path: Path, data: Tensor) -> None:
+    """A write that is cut off leaves a file that `read` refuses."""
     path.unlink(missing_ok=True)
     try:
         with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            file.write(_header(path, compressed, hole))
-            file.write(compressed)
-            file.truncate(EXTRA_BYTES + size)
+            file.write(_header(path, data))
+            file.write(data.numpy().data)
     except OSError:
         path.unlink(missing_ok=True)
         raise
 
 
-def _read_whole(descriptor: int, size: int) -> memoryview:
+def _read_whole(descriptor: int, size: int) -> Tensor:
     """Straight from the disk into huge pages, which lets the kernel make few requests and no copy."""
     memory = mmap.mmap(-1, (size // _HUGE_PAGE + 1) * _HUGE_PAGE, mmap.MAP_PRIVATE)
     with suppress(OSError):  # both only make the read faster, and not every kernel or file system has them
@@ -69,7 +42,7 @@ def _read_whole(descriptor: int, size: int) -> memoryview:
     with suppress(OSError):
         fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
     os.readv(descriptor, [memoryview(memory)[: size + -size % mmap.PAGESIZE]])
-    return memoryview(memory)[:size]
+    return torch.frombuffer(memory, dtype=torch.uint8, count=size)
 
 
 def read(path: Path, size: int) -> Tensor:
@@ -79,13 +52,9 @@ def read(path: Path, size: int) -> Tensor:
         status = os.fstat(file.fileno())
         if status.st_uid != os.geteuid():
             raise OSError(f"{path} belongs to another user")
-        if status.st_size != EXTRA_BYTES + size:
+        if status.st_size != HEADER_BYTES + size:
             raise OSError(f"{path} has the wrong size")
-        whole = _read_whole(file.fileno(), status.st_size)
-    header, content = whole[: _HEADER.size], whole[_HEADER.size :]
-    if header != _header(path, content):
+        header, data = _read_whole(file.fileno(), status.st_size).split([HEADER_BYTES, size])
+    if header.numpy().tobytes() != _header(path, data):
         raise OSError(f"{path} is damaged, or of another version")
-    data = torch.from_numpy(np.empty(size, np.uint8))  # numpy asks for huge pages, which are quicker to fill
-    if size:
-        codec().decode(content, data.numpy())
     return data

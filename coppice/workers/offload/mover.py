@@ -16,7 +16,7 @@ from .disk import Disk
 from .lane import BUFFER_BYTES, Lane
 from .moves import Drop, Erase, Move, Part, Restore, Save, Snapshot, Spot
 
-_READERS = 8  # one thread cannot check and decompress as fast as an SSD reads
+_READERS = 8  # one thread cannot checksum as fast as an SSD reads
 log = logging.getLogger(__name__)
 
 
