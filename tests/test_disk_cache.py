@@ -9,6 +9,7 @@ import stat
 from dataclasses import replace
 
 import pytest
+import torch
 
 from coppice import ConfigError, Engine
 from coppice.config import ServerConfig
@@ -47,6 +48,19 @@ def test_a_conversation_survives_a_restart(config):
     assert (cold.cached, warm.cached, warm.reuse.from_disk, warm.rounds) == (0, 192, 192, cold.rounds)
     modes = {stat.S_IMODE(path.stat().st_mode) for path in entries(config)}
     assert modes == {0o600} and stat.S_IMODE(entries(config)[0].parent.stat().st_mode) == 0o700
+
+
+@pytest.mark.parametrize("direct", [True, False], ids=["direct reads", "a file system without them"])
+@pytest.mark.parametrize("size", [0, 1, 4096 - files.HEADER_BYTES, 2**21 - files.HEADER_BYTES, 2**22])
+def test_a_file_of_any_size_comes_back_whole(tmp_path, monkeypatch, size, direct):
+    def refuse(*_):
+        raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
+
+    if not direct:
+        monkeypatch.setattr(files.fcntl, "fcntl", refuse)
+    data = torch.randint(256, (size,), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    files.write(tmp_path / "entry", data)
+    assert torch.equal(files.read(tmp_path / "entry", size), data)
 
 
 def flip_last_byte(path):

@@ -36,7 +36,8 @@ def write(path: Path, data: Tensor) -> None:
 
 def _read_whole(descriptor: int, size: int) -> Tensor:
     """Straight from the disk into huge pages, which lets the kernel make few requests and no copy."""
-    memory = mmap.mmap(-1, (size // _HUGE_PAGE + 1) * _HUGE_PAGE, mmap.MAP_PRIVATE)
+    unit = _HUGE_PAGE if size >= _HUGE_PAGE else mmap.PAGESIZE  # a mapping of whole huge pages also starts on one
+    memory = mmap.mmap(-1, size + -size % unit, mmap.MAP_PRIVATE)
     with suppress(OSError):  # both only make the read faster, and not every kernel or file system has them
         memory.madvise(mmap.MADV_HUGEPAGE, 0, size // _HUGE_PAGE * _HUGE_PAGE)
     with suppress(OSError):
