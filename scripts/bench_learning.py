@@ -27,6 +27,7 @@ from coppice.pair import resolve
 from coppice.text.prompts import read_prompts
 from coppice.text.tokenizer import Tokenizer
 from coppice.train.config import TrainConfig
+from coppice.train.export import with_head
 from coppice.train.run import train
 from coppice.weights.config_file import ConfigFile
 from coppice.weights.hub import HEAD_FILE
@@ -48,8 +49,7 @@ def without_head(config: EngineConfig, folder: Path) -> str:
     stored = Checkpoint(source, torch.device("cpu"), torch.bfloat16)
     tensors = {name: stored.read(name, tuple(shape)) for name, shape in stored.shapes().items() if "_scale" not in name}
     write_weights(folder / "model.safetensors", tensors, "bfloat16")
-    values = ConfigFile(source / "config.json").values
-    write_config(folder, {key: value for key, value in values.items() if key != "coppice_head"})
+    write_config(folder, with_head(TrainConfig(head="none"), ConfigFile(source / "config.json").values))
     return str(folder)
 
 

@@ -31,7 +31,7 @@ class Cut(NamedTuple):
 
     slot: int
     snapshot_slot: int
-    later_tokens: int = 0  # those of the span that come after it
+    later_tokens: int  # those of the span that come after it
 
 
 class SpanRows(NamedTuple):
