@@ -114,8 +114,8 @@ class TargetActor(_Shell):
         """The sizes of the mailboxes for features and for trees. Each holds two rounds, or else one prefill."""
         target = self._workers.target
         shapes = target.shapes
-        committed_rows = max(batch * target.pair.path_width(nodes) for batch, nodes in shapes)
-        feature_rows = max(2 * committed_rows, target.pair.config.max_num_batched_tokens, *shapes.prefills)
+        committed_rows = max(batch * target.pair.speculation.path_width(nodes) for batch, nodes in shapes)
+        feature_rows = max(2 * committed_rows, target.pair.capacity.step_tokens, *shapes.prefills)
         return feature_rows * target.feature_width, 2 * shapes.most_rows * TREE.FIELDS
 
     def launch(self, plan: StepPlan) -> None:

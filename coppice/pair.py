@@ -1,6 +1,7 @@
 """A target and its drafter, checked against each other before any weights are read."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -9,16 +10,19 @@ import torch
 from coppice_kernels.layouts import PAGE_SIZE
 from coppice_kernels.orders import RECENT
 
-from .config import DEFAULT_MODEL, MOST_NODES, EngineConfig, ServerConfig
+from .capacity import Capacity, resolve_capacity
+from .config import DEFAULT_MODEL, EngineConfig, ServerConfig
 from .errors import ConfigError, RequestError
 from .models.decoder import Target
 from .models.dflash import DFlash
-from .models.drafter_spec import DrafterSpec, HeadSpec, misfit, mtp_spec, own_head, read_drafter
+from .models.drafter_spec import DrafterSpec, misfit, mtp_spec, read_drafter
 from .models.heads import ParentHead
 from .models.mtp import Mtp
 from .models.shards import Ranks, shard
 from .models.spec import TargetSpec, read_target
+from .numerics import Numerics, resolve_numerics
 from .request import SamplingParams
+from .speculation import Speculation, method_of, obstacle_to_learning, resolve_speculation
 from .vision.spec import VisionSpec, stored_prefix
 from .weights.config_file import ConfigFile
 from .weights.hub import HEAD_FILE, SMALL_FILES, WEIGHT_FILES, commit_of, fetch, is_hub_id, missing_config
@@ -35,7 +39,6 @@ _SAMPLING_DEFAULTS = (
     "frequency_penalty",
     "repetition_penalty",
 )
-_LONGEST_COPY = 31  # with the root, a path fills a tile of 32 rows
 Config = TypeVar("Config", bound=EngineConfig)
 Spec = TypeVar("Spec", TargetSpec, DrafterSpec)
 
@@ -52,6 +55,8 @@ def _with_cache_format(spec: Spec, config: EngineConfig) -> Spec:
 
 @dataclass(frozen=True)
 class Pair:
+    """It is for what loads or names the models. All else takes `speculation`, `numerics` or `capacity`."""
+
     config: EngineConfig
     target: TargetSpec
     drafter: DrafterSpec | None
@@ -65,53 +70,17 @@ class Pair:
     def taps(self) -> tuple[int, ...]:
         return self.drafter.taps if self.drafter else ()
 
-    @property
-    def copies_drafts(self) -> bool:
-        """Unless the setting says, a size that was fixed keeps the drafter's own tree. A chain's size always is."""
-        config = self.config
-        by_default = config.tree_nodes == "auto" and config.speculation != "chain"
-        return self.drafter is not None and (by_default if config.copy_drafts is None else config.copy_drafts)
+    @cached_property
+    def speculation(self) -> Speculation:
+        return resolve_speculation(self.config, self.target, self.drafter)
 
-    @property
-    def learned_head(self) -> HeadSpec | None:
-        """The head that is learnt while serving, if one is."""
-        config = self.config
-        if self.drafter is None or self.obstacle_to_learning():
-            return None
-        own = self.drafter.head
-        # An exact drafter would need a second, unpacked copy of the target's head, for which there may be no room.
-        by_default = isinstance(config, ServerConfig) and not own and config.drafter_quantization != "none"
-        if not (config.learn or config.learned_dir or by_default):
-            return None
-        new = own_head()
-        return own or replace(new, candidates=min(new.candidates, self.drafter.draft_vocab_size))
+    @cached_property
+    def numerics(self) -> Numerics:
+        return resolve_numerics(self.config)
 
-    def obstacle_to_learning(self) -> str | None:
-        if self.config.learn is False:
-            return "learn is false (to serve a learnt head as it is, give its folder as drafter)"
-        if self.drafter is None or self.config.speculation != "tree":
-            return f"speculation is {self.config.speculation} and not tree"
-        if self.drafter.head and self.drafter.head.kind != "parent":
-            return "the drafter has a DFlash2 or DSpark head"
-        if self.drafter.draft_vocab_size != self.target.stack.vocab_size:
-            return "the drafter has a reduced vocabulary"
-        return None
-
-    @property
-    def deepest(self) -> int:
-        """The greatest depth of a node. A copy may run past the drafter's block, unless the drafter gives a chain."""
-        if self.drafter is None:
-            return 0
-        if self.copies_drafts and self.config.speculation == "tree":
-            return max(self.drafter.depths, _LONGEST_COPY)
-        return self.drafter.depths
-
-    @property
-    def snapshot_slots(self) -> range:
-        """Where a hybrid's prefix cache keeps recurrent states: after the sequences' slots and the null slot."""
-        config = self.config
-        count = config.prefix_snapshots if config.enable_prefix_caching and self.target.stack.delta else 0
-        return range(config.max_num_seqs + 1, config.max_num_seqs + 1 + count)
+    @cached_property
+    def capacity(self) -> Capacity:
+        return resolve_capacity(self.config, self.target)
 
     def vision(self) -> VisionSpec | None:
         """None unless images are served. That depends on the names of the stored tensors, so it needs the weights."""
@@ -121,33 +90,20 @@ class Pair:
         prefix = stored_prefix(self.folder("model"))
         return replace(spec, prefix=prefix) if prefix else None
 
-    def path_width(self, nodes: int) -> int:
-        """The most tokens that a round of this size can give a sequence."""
-        return min(nodes, self.deepest + 1)
-
     def target_weights(self, device: torch.device, dtype: torch.dtype, *, serving: bool = False) -> Weights:
-        shrinking = Shrinking(self.config.quantization, serving and self.packs_twelve_bits(device, dtype))
+        numerics = self.numerics
+        shrinking = Shrinking(numerics.quantization, serving and numerics.packs_twelve_bits(device, dtype))
         return self._weights("model", device, dtype, self.target.quantisation, shrinking)
 
     def drafter_weights(self, device: torch.device, dtype: torch.dtype, *, serving: bool = False) -> Weights:
         assert self.drafter
-        format = self.drafter_format(device, dtype) if serving else self._asked_drafter_format
-        shrinking = Shrinking(None if format == "none" else format, serving and self.packs_twelve_bits(device, dtype))
-        if self.config.speculation == "mtp":
+        numerics = self.numerics
+        format = numerics.drafter_format(device, dtype) if serving else numerics.drafter_quantization
+        twelve_bits = serving and numerics.packs_twelve_bits(device, dtype)
+        shrinking = Shrinking(None if format == "none" else format, twelve_bits)
+        if self.speculation.method.mtp:
             return self._weights("model", device, dtype, self.target.quantisation, shrinking)
         return self._weights("drafter", device, dtype, self.drafter.quantisation, shrinking)
-
-    def packs_twelve_bits(self, device: torch.device, dtype: torch.dtype) -> bool:
-        return self.config.pack_weights and device.type != "cpu" and dtype == torch.bfloat16
-
-    @property
-    def _asked_drafter_format(self) -> str | None:
-        return self.config.drafter_quantization or self.config.quantization
-
-    def drafter_format(self, device: torch.device, dtype: torch.dtype) -> str:
-        """What a serving drafter is quantised to: int4, fp8 or none."""
-        exact_by_default = device.type == "cpu" or dtype == torch.float32
-        return self._asked_drafter_format or ("none" if exact_by_default else "int4")
 
     def head_weights(self, device: torch.device, dtype: torch.dtype) -> Weights:
         if self.config.load_format == "dummy":
@@ -180,7 +136,7 @@ def _folder(setting: str, name: str) -> Path:
 
 
 def _drafter(config: EngineConfig, target: TargetSpec) -> DrafterSpec:
-    if config.speculation == "mtp":
+    if method_of(config).mtp:
         if not target.has_mtp:
             raise ConfigError(
                 f"speculation is mtp, and {config.model} has no MTP head (mtp_num_hidden_layers); "
@@ -207,7 +163,7 @@ def pinned(config: Config) -> Config:
         if getattr(config, field) and not (name and is_hub_id(name)):
             raise ConfigError(f"{field} is for a hub id, and {name or 'the bundled drafter'} is a folder; leave it out")
     config = replace(config, revision=commit_of("model", config.model_source))
-    if config.drafter_source and config.speculation in ("tree", "chain"):
+    if config.drafter_source and method_of(config).dflash:
         config = replace(config, drafter_revision=commit_of("drafter", config.drafter_source))
     return config
 
@@ -221,10 +177,10 @@ def resolve(config: EngineConfig) -> Pair:
             f"max_model_len is {config.max_model_len} and the model's limit (max_position_embeddings) is "
             f"{target.max_positions}; lower it, or add YaRN with hf_overrides"
         )
-    drafter = None if config.speculation == "off" else _drafter(config, target)
+    drafter = _drafter(config, target) if method_of(config).drafts else None
     pair = Pair(config, target, drafter).with_config(pinned(config))
     for name in ("learn", "learned_dir"):
-        if getattr(config, name) and (obstacle := pair.obstacle_to_learning()):
+        if getattr(config, name) and (obstacle := obstacle_to_learning(config, target, drafter)):
             raise ConfigError(f"{name} is set, but {obstacle}; leave {name} out")
     if config.exact:
         _check_exact(pair)
@@ -242,7 +198,7 @@ def _check_exact(pair: Pair) -> None:
             f"max_num_batched_tokens is {config.max_num_batched_tokens}, and with exact a prompt is read in whole "
             f"pages; raise it to {PAGE_SIZE} or more"
         )
-    if pair.path_width(MOST_NODES if config.tree_nodes == "auto" else int(config.tree_nodes)) > RECENT:
+    if pair.speculation.path_width(max(pair.speculation.tree_sizes)) > RECENT:
         raise ConfigError(
             f"tree_nodes is {config.tree_nodes}, with which this drafter's paths can pass the {RECENT} tokens that "
             f"exact allows; set it to {RECENT} or fewer"
@@ -253,7 +209,7 @@ def check_weights(pair: Pair) -> None:
     """Download the checkpoints if need be, and check every tensor's name and shape without reading it."""
     meta = torch.device("meta")
     Target(pair.target_weights(meta, torch.bfloat16), pair.target, Ranks())
-    if pair.drafter and pair.config.speculation == "mtp":
+    if pair.drafter and pair.speculation.method.mtp:
         Mtp(pair.drafter_weights(meta, torch.bfloat16), pair.drafter.stack)
     elif pair.drafter:
         DFlash(pair.drafter_weights(meta, torch.bfloat16), pair.drafter)

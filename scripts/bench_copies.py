@@ -19,6 +19,7 @@ from coppice import Engine, EngineConfig, SamplingParams, generate
 from coppice.bench.replay import Reading, before_loop, read, replay
 from coppice.engine.executor import LocalExecutor
 from coppice.pair import Pair, resolve
+from coppice.speculation import Speculation
 from coppice.text.prompts import read_prompts
 from coppice.text.tokenizer import Tokenizer
 from coppice.workers.group import Workers
@@ -31,9 +32,9 @@ class WithinBlock(Pair):
     """Copies stop at the end of the drafter's block."""
 
     @property
-    def deepest(self) -> int:
+    def speculation(self) -> Speculation:
         assert self.drafter
-        return self.drafter.depths
+        return replace(super().speculation, deepest=self.drafter.depths)
 
 
 def variants(config: EngineConfig) -> dict[str, Pair]:

@@ -76,7 +76,7 @@ def _announce(config: ServerConfig, host: str, port: int, summary: str) -> None:
 @contextmanager
 def engine_on_ray(config: EngineConfig) -> Iterator[Engine]:
     """An engine whose ranks are actors on a private Ray."""
-    learns = resolve(config).learned_head is not None  # a server's default does not apply here
+    learns = resolve(config).speculation.learned_head is not None  # a server's default does not apply here
     pair = resolve(_with_absolute_paths(replace(ServerConfig(**asdict(config)), learn=learns)))
     choose_device(config)
     check_weights(pair)

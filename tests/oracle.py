@@ -34,7 +34,7 @@ class OracleWorkers(Workers):
 
     def _tree(self, slot, size):
         pair, text = self.target.pair, next(iter(self.fitting.get(slot, [])), [])
-        deepest = pair.path_width(size) - 1
+        deepest = pair.speculation.path_width(size) - 1
         truth = (text[self.heads.get(slot, 0) + 1 :] + [0] * deepest)[:deepest]
         kinds = [True] * deepest + [False] * (size - 1 - deepest)
         self.random.shuffle(kinds)

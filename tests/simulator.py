@@ -53,7 +53,7 @@ class Simulator:
         self.last = plan
         for slot in plan.slots:
             tokens.append([])
-            for _ in range(self.rng.randint(1, self.pair.path_width(plan.nodes))):
+            for _ in range(self.rng.randint(1, self.pair.speculation.path_width(plan.nodes))):
                 if self.slots.get(slot, {}).get("left"):
                     tokens[-1].append(self.feed(slot, [self.slots[slot]["anchor"]], True))
         return lambda: StepResult(tokens, [])

@@ -74,7 +74,7 @@ def rounds(engine, *prompts):
 )
 def test_when_copies_are_on(counting, settings, copies, width):
     pair = resolve(counting.config(**settings))
-    assert (pair.copies_drafts, pair.path_width(64)) == (copies, width)
+    assert (pair.speculation.copies, pair.speculation.path_width(64)) == (copies, width)
 
 
 @pytest.mark.parametrize(("kind", "longest"), [("tree", 32), ("head", 32), ("chain", 16), ("mtp", 8)])

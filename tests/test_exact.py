@@ -57,6 +57,12 @@ def test_the_text_is_the_models_own(tiny, family):
     assert (done.token_ids, done.tokens_per_round) == (wanted, [16, 16])
 
 
+def test_a_drafter_that_shares_the_head_changes_no_bit_in_float32(hybrid):
+    config = hybrid.config(exact=True, dtype="float32", tree_nodes=8)
+    (request,) = requests(PROMPTS[1:2])
+    assert [bits(*deltas_of(Engine(config), request))] == alone(config, PROMPTS[1:2])
+
+
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
@@ -146,4 +152,4 @@ def test_what_has_no_exact_form_is_refused_with_the_fix(tiny, hybrid, tmp_path):
     (drafter / "config.json").write_text(json.dumps(values | {"block_size": 80}))
     with pytest.raises(ConfigError, match=r"tree_nodes is 65.*set it to 64 or fewer"):
         resolve(hybrid.config(exact=True, drafter=str(drafter), tree_nodes=65))
-    assert resolve(hybrid.config(exact=True, drafter=str(drafter), tree_nodes=64)).path_width(64) == 64
+    assert resolve(hybrid.config(exact=True, drafter=str(drafter), tree_nodes=64)).speculation.path_width(64) == 64

@@ -206,7 +206,7 @@ def test_a_folder_with_anything_else_in_it_is_refused(taught, hybrid, tmp_path):
 def test_who_learns(hybrid, tmp_path):
     def learns(kind, **settings):
         pair = {"model": str(hybrid.folder), "drafter": str(hybrid.drafter)}
-        return resolve(kind(**pair | settings)).learned_head is not None
+        return resolve(kind(**pair | settings)).speculation.learned_head is not None
 
     headed = str(save_drafter(tmp_path, coppice_head={"rank": 8, "candidates": 8, "copies": True, "noise": True}))
     engine = type(hybrid.config())

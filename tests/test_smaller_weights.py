@@ -10,7 +10,8 @@ from coppice.engine.executor import LocalExecutor
 from coppice.models import linear
 from coppice.models.linear import PackedBlock
 from coppice.models.vocabulary import CheapHead
-from coppice.pair import Pair, resolve
+from coppice.numerics import Numerics
+from coppice.pair import resolve
 from coppice.weights.quantise import to_int4, to_int8
 from coppice.workers.group import Workers
 from coppice_kernels import ops_for
@@ -68,7 +69,7 @@ def test_a_cheap_head_scores_every_token_and_the_best_ones_finely():
     ],
 )
 def test_which_drafters_are_quantised(device, dtype, settings, wanted):
-    assert resolve(replace(PARITY, **settings)).drafter_format(torch.device(device), dtype) == wanted
+    assert resolve(replace(PARITY, **settings)).numerics.drafter_format(torch.device(device), dtype) == wanted
 
 
 def test_the_text_is_the_same_and_nearly_as_much_is_accepted():
@@ -111,7 +112,7 @@ def test_the_27b_is_packed_on_a_gpu_unless_that_is_turned_off(packed):
 def test_packed_weights_give_the_unpacked_models_logits(hybrid, monkeypatch):
     """But for rounding: sums are taken in another order, and the head's are not rounded."""
     monkeypatch.setattr(linear, "LEAST_WEIGHTS_FOR_TWELVE_BITS", 0)
-    monkeypatch.setattr(Pair, "packs_twelve_bits", lambda pair, *_: pair.config.pack_weights)
+    monkeypatch.setattr(Numerics, "packs_twelve_bits", lambda numerics, *_: numerics.pack_weights)
     sampling, seen = SamplingParams(max_tokens=1, logprobs=20), {}
     for packed in (False, True):
         workers = Workers.load(resolve(hybrid.config(dtype="bfloat16", speculation="off", pack_weights=packed)))

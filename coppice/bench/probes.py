@@ -86,7 +86,7 @@ def weight_bytes(workers: Workers, plan: StepPlan) -> int:
         )
     for hook in hooks:
         hook.remove()
-    passes = plan.nodes - 1 if target.pair.config.speculation == "mtp" else 1
+    passes = plan.nodes - 1 if target.pair.speculation.method.mtp else 1
     drafting = 0
     if drafter:
         head = drafter.vocabulary.head

@@ -20,6 +20,7 @@ from ..errors import ConfigError
 from ..pair import resolve
 from ..request import MOST_LOGPROBS, Request, SamplingParams
 from ..settings import FRACTION, SWITCH, TEXT, Kind, Settings, setting, whole
+from ..speculation import method_of
 from ..workers.group import Workers
 from ..workers.plan import PendingResult, StepPlan
 from ..workers.target import TargetWorker
@@ -72,7 +73,7 @@ def _fitted(config: EngineConfig, bench: RoundsConfig) -> EngineConfig:
     This replaces the config's own limits on length, sequences and pages.
     """
     pair = resolve(config)
-    width = pair.path_width(MOST_NODES)
+    width = pair.speculation.path_width(MOST_NODES)
     if bench.accept and bench.accept > min(width, width if config.tree_nodes == "auto" else int(config.tree_nodes)):
         raise ConfigError(f"accept is {bench.accept}; it may be at most tree_nodes and the longest path, {width}")
     prefills = -(-bench.streams * bench.context // config.max_num_batched_tokens)  # earlier streams decode between them
@@ -149,9 +150,7 @@ def bench_rounds(config: EngineConfig, bench: RoundsConfig, *, profile: bool = F
     device = choose_device(config)
     bandwidth = read_bandwidth(device)
     figures = measure(config, bench, profile=profile)
-    plain = (
-        figures if config.speculation == "off" else measure(config.without_speculation(), replace(bench, accept=None))
-    )
+    plain = measure(config.without_speculation(), replace(bench, accept=None)) if method_of(config).drafts else figures
     return {
         "format_version": 1,
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",

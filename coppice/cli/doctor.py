@@ -16,6 +16,7 @@ from ..doctor.memory import Fit, fewest_cards
 from ..doctor.vision import check_vision
 from ..errors import ConfigError
 from ..pair import Pair, check_weights, resolve
+from ..speculation import method_of
 from ..text.prompts import read_prompts
 from ..text.tokenizer import Tokenizer
 
@@ -97,7 +98,7 @@ def _examine(config: EngineConfig, flags: argparse.Namespace, size_given: bool) 
     pair = resolve(config.without_speculation() if bare else config)
     asked_to_measure = "drafter" in flags if flags.measure is None else flags.measure
     measure = flags.write or asked_to_measure
-    drafts = config.speculation in ("tree", "chain") and config.load_format != "dummy"
+    drafts = method_of(config).dflash and config.load_format != "dummy"
     if flags.write and not drafts:
         raise ConfigError("--write measures a drafter's weights; leave out --speculation and --load-format")
     tokenizer = cache(lambda: Tokenizer(config.model_source, config.own_template))

@@ -16,6 +16,7 @@ from ..errors import ConfigError, RequestError
 from ..offline import generate
 from ..pair import resolve
 from ..request import Request, SamplingParams
+from ..speculation import method_of
 from ..text.prompts import InputPrompt, read_prompts
 from ..text.samples import sample_prompts
 from ..text.tokenizer import Tokenizer, has_tokenizer
@@ -64,7 +65,7 @@ def run(flags: argparse.Namespace) -> int:
     flags.max_num_seqs = getattr(flags, "max_num_seqs", flags.concurrency)
     config = EngineConfig.from_flags(flags)
     sampling = SamplingParams(max_tokens=flags.max_tokens)
-    if config.speculation == "off" or config.tree_nodes == 1:
+    if not method_of(config).drafts or config.tree_nodes == 1:
         raise ConfigError("speculation is off, which leaves nothing to compare; drop that flag, or raise tree_nodes")
     pair = resolve(config)
     tolerance = _tolerance(flags, config)

@@ -48,7 +48,7 @@ class Engine:
         self._cache = PrefixCache(pair, executor.size.pages, executor.parts, executor.on_gpu)
         self._scheduler = Scheduler(pair, self.limits, self._cache, shapes, self._sizer, prefills)
         self._in_flight: deque[tuple[ScheduledStep, PendingResult]] = deque()
-        self.learns = pair.learned_head is not None
+        self.learns = pair.speculation.learned_head is not None
         self._learning = Learning()
         self._round_ended: float | None = None  # set only while rounds follow each other
         self._drafted: list[int] | None = []  # the first drafted rounds' lengths; None once they are judged

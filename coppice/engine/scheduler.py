@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
-from coppice_kernels.layouts import PAGE_SIZE, pages_for
+from coppice_kernels.layouts import pages_for
 
 from ..models.batches import Cut, Span
 from ..models.cache import MOST_TOKENS_PAST_A_CUT
@@ -74,7 +74,7 @@ class Scheduler:
         self._pages = cache.pages
         self._being_restored: Sequence | None = None  # has no meaning once its restore has ended
         self._pages_after_restore = 0  # those that the sequence being restored will need beyond its prefix
-        self._free_slots = list(reversed(range(pair.config.max_num_seqs)))
+        self._free_slots = list(reversed(range(pair.capacity.sequences)))
         self._waiting: deque[Sequence] = deque()
         self._seats: dict[str, Seat] = {}  # oldest first
         self._ids: set[str] = set()
@@ -152,7 +152,7 @@ class Scheduler:
             if not still_seated or not tokens:
                 continue
             seat.least_owed -= 1
-            seat.most_owed -= self._pair.path_width(nodes) if nodes else 1
+            seat.most_owed -= self._pair.speculation.path_width(nodes) if nodes else 1
 
             own_nodes = min(nodes, seat.nodes or nodes)
             tree = None
@@ -178,7 +178,7 @@ class Scheduler:
     def _unseat(self, seat: Seat, *, ended: bool = False) -> None:
         sequence = seat.sequence
         # With exact, a hit must equal a prefill bit for bit, which what rounds wrote does not.
-        keeps_output = seat.prefilled == seat.prompt_length and not self._pair.config.exact
+        keeps_output = seat.prefilled == seat.prompt_length and self._pair.numerics.arithmetic.reuses_output
         length = len(sequence.tokens) - 1 if keeps_output else seat.prefilled
         self._cache.release(seat.lease, seat.prefilled, length, seat.slot if ended else None)
         self._free_slots.append(seat.slot)
@@ -187,7 +187,7 @@ class Scheduler:
     def _may_overtake(self, sequence: Sequence, hit: Hit, leader: Seat) -> bool:
         """Whether it has less left to prefill than one step and than the leader, and gains nothing by waiting."""
         left = len(sequence.tokens) - hit.tokens
-        if left > self._pair.config.max_num_batched_tokens or left >= leader.prompt_length - leader.prefilled:
+        if left > self._pair.capacity.step_tokens or left >= leader.prompt_length - leader.prefilled:
             return False
         if not self._pair.config.enable_prefix_caching:
             return True
@@ -205,7 +205,7 @@ class Scheduler:
         restoring = self._cache.restorer.number is not None
         if len(self._free_slots) <= restoring:
             return None
-        for sequence in islice(self._waiting, self._pair.config.max_num_seqs):
+        for sequence in islice(self._waiting, self._pair.capacity.sequences):
             if restoring and sequence is self._being_restored:  # a long search, which would hold up the copying threads
                 continue
             hit = self._cache.look_up(sequence.keys, sequence.reusable)
@@ -273,10 +273,10 @@ class Scheduler:
 
     def _fill_prefill(self, begun: deque[Seat], leader: Seat | None) -> ScheduledStep | None:
         """Up to a step's budget of tokens: first of the `begun` prompts, then of new ones that may pass a `leader`."""
-        budget = self._pair.config.max_num_batched_tokens
+        budget = self._pair.capacity.step_tokens
         if any(seat.decoding for seat in self._seats.values()):
             budget = self._prefills.brief_chunk(budget)
-        unit = PAGE_SIZE if self._pair.config.exact else 1  # a prompt is cut only at its multiples
+        unit = self._pair.numerics.arithmetic.prefill_unit
         admissions = []
         grants = []
         spans = []
@@ -330,7 +330,7 @@ class Scheduler:
     def _preempt_newest(self) -> None:
         newest = next(reversed(self._seats.values()))
         self._unseat(newest)
-        if self._pair.config.exact:
+        if not self._pair.numerics.arithmetic.reuses_output:
             newest.sequence.forget_output()
         self._waiting.appendleft(newest.sequence)
         self._preemptions += 1
@@ -341,7 +341,7 @@ class Scheduler:
             if not seats:
                 return None
             seats, nodes = self._choose(seats)
-            width = self._pair.path_width(nodes)
+            width = self._pair.speculation.path_width(nodes)
             needs = [seat.missing_pages(width) for seat in seats]
             if sum(needs) <= self._pages.free:
                 break
@@ -359,7 +359,7 @@ class Scheduler:
                 pages = self._pages.take(need)
                 grants.append(Grant(seat.slot, len(seat.lease.pages), pages))
                 seat.lease.pages += pages
-        null_slot = self._pair.config.max_num_seqs
+        null_slot = self._pair.capacity.sequences
         padding = [null_slot] * (self._shapes.padded(len(seats), nodes) - len(seats))
         slots = (*(seat.slot for seat in seats), *padding)
         return ScheduledStep(StepPlan(grants=tuple(grants), slots=slots, nodes=nodes, overlaps=overlaps), seats)

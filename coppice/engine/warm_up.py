@@ -25,7 +25,7 @@ def _one_token(slot: int, sampling: SamplingParams, seed: int = 0) -> Admission:
 
 def prefill_plans(pair: Pair, size: CacheSize) -> Iterator[StepPlan]:
     """The longest goes first, which shows at once whether memory suffices. Slot 0 and the pages are still free."""
-    longest = min(pair.config.max_num_batched_tokens, size.max_model_len)
+    longest = min(pair.capacity.step_tokens, size.max_model_len)
     plain = SamplingParams()
     adjusted = SamplingParams(temperature=1, top_p=0.5, logit_bias={0: 0})
     for length, sampling in ((longest, plain), (1, adjusted), (1, plain)):

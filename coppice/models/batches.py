@@ -151,18 +151,8 @@ class TreeBatch:
     """A tree for each slot. A drafter's block is a tree with one branch."""
 
     def __init__(
-        self,
-        ops: Ops,
-        cache: Cache,
-        rope: Rope,
-        pages: Tensor,
-        slots: Tensor,
-        rows: TreeRows,
-        max_depth: int,
-        *,
-        exact: bool = False,
+        self, ops: Ops, cache: Cache, rope: Rope, pages: Tensor, slots: Tensor, rows: TreeRows, max_depth: int
     ) -> None:
-        """If `exact`, so must `ops` be."""
         self.ops = ops
         self._cache = cache
         self._pages = pages
@@ -170,7 +160,7 @@ class TreeBatch:
         self._rows = rows
         self._max_depth = max_depth
         self._turns = rope.at(rows.rotary)
-        self._walk = plan_walk(rows.mask, max_depth) if exact and cache.recurrent else None
+        self._walk = plan_walk(rows.mask, max_depth) if ops.is_exact and cache.recurrent else None
         self._masks = {(0, True): rows.mask}  # by window, where 0 is none, and by whether it is causal
 
     def _mask(self, window: int, causal: bool) -> Tensor:

@@ -54,7 +54,7 @@ class Worker(ABC):
         self.dtype = choose_dtype(pair.config, device)
         self.ops = ops_for(device)
         self.shapes = round_shapes(pair, on_gpu=device.type != "cpu")
-        self.null_slot = pair.config.max_num_seqs
+        self.null_slot = pair.capacity.null_slot
         self.slot_count = self.null_slot + 1
         self.cursor = self.integers(self.slot_count, CURSOR.FIELDS)
         tapped_bytes = len(pair.taps) * spec.hidden_size * self.dtype.itemsize
@@ -87,9 +87,10 @@ class Worker(ABC):
 
     def settle(self, *models: nn.Module) -> None:
         """Ready loaded weights for serving."""
+        reorders = self.pair.numerics.arithmetic.reorders_weights(self.device)
         for model in models:
             for module in model.modules():
-                if isinstance(module, Linear):
+                if reorders and isinstance(module, Linear):
                     module.settle()
                 store_tightly(module.parameters(recurse=False))
         self.release_cached()
@@ -104,7 +105,7 @@ class Worker(ABC):
 
     def needs(self) -> Needs:
         """What this worker will take on a GPU, besides its weights."""
-        longest = self.pair.config.max_model_len or self.pair.target.max_positions
+        longest = self.pair.capacity.longest
         cache = self.make_cache(CacheSize(pages=1, max_model_len=longest), torch.device("meta"))
         page_bytes = cache.kv.nbytes
         page_table_bytes = self.slot_count * pages_for(longest) * torch.int32.itemsize

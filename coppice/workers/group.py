@@ -20,9 +20,9 @@ from .target import TargetWorker
 
 def load_drafter(pair: Pair, device: torch.device, vocabulary: Vocabulary | None = None) -> DrafterWorker:
     """Without the target's `vocabulary` to share, the drafter loads its own copy."""
-    if pair.config.speculation == "mtp":
+    if pair.speculation.method.mtp:
         return MtpWorker(pair, device, vocabulary)
-    return (LearningWorker if pair.learned_head else DFlashWorker)(pair, device, vocabulary)
+    return (LearningWorker if pair.speculation.learned_head else DFlashWorker)(pair, device, vocabulary)
 
 
 class Workers:

@@ -30,7 +30,7 @@ def pages_that_fit(reports: Sequence[MemoryReport]) -> int:
 def size_cache(pair: Pair, reports: Sequence[MemoryReport]) -> CacheSize:
     """As many pages as fit and can be of use. Raises ConfigError if they cannot hold `max_model_len` tokens."""
     config = pair.config
-    length = config.max_model_len or pair.target.max_positions
+    length = pair.capacity.longest
     contexts = config.max_num_seqs
     if config.enable_prefix_caching:
         contexts = max(contexts, _LEAST_CACHED_CONTEXTS)

@@ -13,6 +13,7 @@ from coppice_kernels.orders import segment_bounds
 from ..models.drafter_spec import HeadSpec
 from ..models.shards import Ranks, shard
 from ..models.spec import StackSpec
+from ..numerics import Exact
 from ..pair import Pair
 from .learning.learner import PASS_ROWS
 from .shapes import Shapes
@@ -68,25 +69,27 @@ def _feature_bytes(pair: Pair, dtype: torch.dtype, rows: int) -> int:
 
 def _exact_attention_bytes(pair: Pair, spec: StackSpec, dtype: torch.dtype, rows: int) -> int:
     """Each head of each row has a part for every segment of the longest context."""
-    parts = len(segment_bounds(pair.config.max_model_len or pair.target.max_positions))
+    parts = len(segment_bounds(pair.capacity.longest))
     return rows * spec.attention.heads * parts * (spec.attention.head_dim * dtype.itemsize + _FLOAT)
 
 
 def target_step_bytes(pair: Pair, device: torch.device, dtype: torch.dtype, shapes: Shapes, ranks: Ranks) -> StepBytes:
     spec = shard(pair.target.stack, ranks.size)
     taps = ranks.rank == 0
-    packed = bool(pair.target.quantisation or pair.config.quantization or pair.packs_twelve_bits(device, dtype))
+    packed = bool(
+        pair.target.quantisation or pair.numerics.quantization or pair.numerics.packs_twelve_bits(device, dtype)
+    )
 
     def layers(rows: int) -> int:
         return _layer_bytes(spec, dtype, rows) + taps * _tapped_bytes(pair, dtype, rows) + _WORKSPACE_BYTES
 
     # A packed product of many rows unpacks its whole matrix. One of few rows keeps partial sums instead.
     unpacked = packed * _widest_product(spec) * spec.hidden_size * dtype.itemsize
-    eager = layers(pair.config.max_num_batched_tokens) + unpacked
+    eager = layers(pair.capacity.step_tokens) + unpacked
 
     rows = max((shapes.most_rows, *shapes.prefills))
     graphs = layers(rows) + packed * rows * _widest_product(spec) * _FLOAT
-    if pair.config.exact:
+    if isinstance(pair.numerics.arithmetic, Exact):
         graphs += unpacked + _exact_attention_bytes(pair, spec, dtype, shapes.most_rows)
     # The logits and their adjusted copy. Gathering them takes NCCL's buffer, each rank's part, and the parts joined.
     copies = 2 if ranks.size == 1 else 2 + 3 * ranks.size
@@ -108,14 +111,14 @@ def drafter_step_bytes(pair: Pair, dtype: torch.dtype, *, round_rows: int, absor
         kv = len(spec.layers) * 2 * attention.kv_heads * attention.head_dim
         return rows * ((2 * spec.hidden_size + kv) * dtype.itemsize + spec.hidden_size * _FLOAT) + _WORKSPACE_BYTES
 
-    rows = pair.config.max_num_batched_tokens
+    rows = pair.capacity.step_tokens
     unpacked_projection = _feature_bytes(pair, dtype, spec.hidden_size)
     eager = _feature_bytes(pair, dtype, rows) + absorbing(rows) + unpacked_projection
 
     graphs = absorbing(max(absorbed_rows)) + _feature_bytes(pair, dtype, sum(absorbed_rows))  # each has its own input
     graphs += _layer_bytes(spec, dtype, round_rows) + round_rows * _widest_product(spec) * _FLOAT + _WORKSPACE_BYTES
     logits = 2 * round_rows * pair.drafter.draft_vocab_size * _FLOAT  # with their partial sums
-    head = pair.learned_head or pair.drafter.head
+    head = pair.speculation.learned_head or pair.drafter.head
     scoring = _head_bytes(pair, head, dtype, round_rows) if head and head.kind == "parent" else 0
     return StepBytes(graphs + max(logits, scoring), eager)
 
@@ -127,6 +130,8 @@ def _head_bytes(pair: Pair, head: HeadSpec, dtype: torch.dtype, rows: int) -> in
 
 def learner_bytes(pair: Pair, head: torch.nn.Module, dtype: torch.dtype) -> tuple[int, int]:
     """What learning keeps (weights, their average, gradients and momentum), and the most that one of its steps adds."""
-    assert pair.learned_head
+    assert pair.speculation.learned_head
     weights = sum(parameter.numel() for parameter in head.parameters()) * _FLOAT
-    return 4 * weights + _WORKSPACE_BYTES, 2 * weights + _head_bytes(pair, pair.learned_head, dtype, PASS_ROWS)
+    return 4 * weights + _WORKSPACE_BYTES, 2 * weights + _head_bytes(
+        pair, pair.speculation.learned_head, dtype, PASS_ROWS
+    )

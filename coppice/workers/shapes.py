@@ -5,12 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
-from ..config import MOST_NODES
 from ..models.cache import Cache
 from ..pair import Pair
 
-_AUTO_NODES = (1, 4, 8, 16, 24, 32, 48, 64, 128)  # on a slow link between ranks, every node has a cost
-_AUTO_MTP_NODES = (1, 2, 4, 6, 8)
 _SHORT_PREFILLS = (32, 64, 128, 192, 256, 384, 512)
 _ROUND_BYTES = 2**30
 _MOST_ROWS = 2048
@@ -47,18 +44,6 @@ def round_row_bytes(pair: Pair) -> int:
     return Cache.size(pair.target.stack, torch.bfloat16, rows=1) + 4 * pair.target.stack.vocab_size
 
 
-def _tree_sizes(pair: Pair) -> tuple[int, ...]:
-    wanted = pair.config.tree_nodes
-    drafter = pair.drafter
-    if drafter is None:
-        return (1,)
-    if pair.config.speculation == "chain":
-        return (pair.path_width(wanted if isinstance(wanted, int) else MOST_NODES),)
-    if pair.config.speculation == "mtp":
-        return (pair.path_width(wanted),) if isinstance(wanted, int) else _AUTO_MTP_NODES
-    return (wanted,) if isinstance(wanted, int) else _AUTO_NODES
-
-
 def _most_rows(pair: Pair) -> int:
     """The largest power of two whose rows fit in a round's share of memory."""
     fitting = _ROUND_BYTES // round_row_bytes(pair)
@@ -66,9 +51,9 @@ def _most_rows(pair: Pair) -> int:
 
 
 def round_shapes(pair: Pair, on_gpu: bool) -> Shapes:
-    sizes = _tree_sizes(pair)
+    sizes = pair.speculation.tree_sizes
     size_is_fixed = len(sizes) == 1
-    sequences = pair.config.max_num_seqs
+    sequences = pair.capacity.sequences
     rows = _most_rows(pair)
     if not size_is_fixed and not on_gpu:
         rows = min(rows, _MOST_AUTO_ROWS_ON_CPU)

@@ -1,7 +1,6 @@
 """The target's worker: it prefills, and it verifies, samples, accepts and commits a round."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -9,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from coppice_kernels import Ops, exact_ops
+from coppice_kernels import Ops
 from coppice_kernels.layouts import CURSOR, NOWHERE, PLACE, REPORT, SPAN, TREE, TreeRows
 
 from ..devices import upload_together
@@ -51,10 +50,8 @@ class TargetWorker(Worker):
     """
 
     def __init__(self, pair: Pair, device: torch.device, ranks: Ranks | None = None) -> None:
-        ranks = ranks or Ranks()
-        if pair.config.exact:
-            ranks = replace(ranks, in_order=True)
-        super().__init__(pair, pair.target.stack, device, ranks.size, len(pair.snapshot_slots))
+        ranks = pair.numerics.arithmetic.ranks(ranks or Ranks())
+        super().__init__(pair, pair.target.stack, device, ranks.size, pair.capacity.snapshots)
         self.model = Target(pair.target_weights(device, self.dtype, serving=True), pair.target, ranks)
         self.ranks = ranks
         self.use_ops(self.ops)
@@ -76,14 +73,12 @@ class TargetWorker(Worker):
         self._endings = {mode: self._layers.beside(partial(self._end_round, mode)) for mode in self._sampler.modes}
         self._short_prefills = self._layers.beside(self._read_lone_span)
         self._short_endings = self._layers.beside(partial(self._end_prefill, DrawMode.PLAIN))
-        if device.type != "cpu" or not pair.config.exact:  # a CPU's settled weights would bypass the exact products
-            self.settle(self.model)
+        self.settle(self.model)
 
     def use_ops(self, ops: Ops) -> None:
         """`self.ops` serve rounds, and give all logits."""
-        self.ops = self._prefill_ops = ops
-        if self.pair.config.exact:
-            self.ops, self._prefill_ops = exact_ops(ops, prefill=False), exact_ops(ops, prefill=True)
+        self.ops = self.pair.numerics.arithmetic.ops(ops, prefill=False)
+        self._prefill_ops = self.pair.numerics.arithmetic.ops(ops, prefill=True)
 
     def step_bytes(self) -> StepBytes:
         steps = target_step_bytes(self.pair, self.device, self.dtype, self.shapes, self.ranks)
@@ -179,11 +174,9 @@ class TargetWorker(Worker):
 
     def verify(self, slots: Tensor, tree: Tensor) -> tuple[Tensor, ...]:
         """The layers of a round, with fixed shapes and no host reads. Returns `_end_round`'s tensors."""
-        depth = self.pair.path_width(tree.shape[2]) - 1
+        depth = self.pair.speculation.path_width(tree.shape[2]) - 1
         rows = self.ops.lay_out_tree(tree, slots, self.cursor, depth, self.cache.conv_width, self._shifts)
-        batch = TreeBatch(
-            self.ops, self.cache, self.model.stack.rope, self.pages, slots, rows, depth, exact=self.pair.config.exact
-        )
+        batch = TreeBatch(self.ops, self.cache, self.model.stack.rope, self.pages, slots, rows, depth)
         hidden, tapped = self.model(batch, rows.tokens, self._taps)
         node_features = self._tapped_buffer[: len(hidden)]  # their places are known only once a path is accepted
         if tapped is not None:
@@ -198,7 +191,7 @@ class TargetWorker(Worker):
         self, mode: DrawMode, slots: Tensor, tree: Tensor, hidden: Tensor, node_features: Tensor, *laid_out: Tensor
     ) -> _Outcome:
         rows = TreeRows(*laid_out)
-        width = self.pair.path_width(tree.shape[2])
+        width = self.pair.speculation.path_width(tree.shape[2])
         drawn, logprobs = self.draw_nodes(hidden, rows, mode)
         accepted = self.ops.accept(
             tree, rows.mask, drawn, slots, self.cursor, self._sampler.stops, self._most_nodes, self.pages, width

@@ -29,4 +29,4 @@ def ops_for(device: torch.device) -> Ops:
 
 def exact_ops(ops: Ops, *, prefill: bool) -> Ops:
     """The same operations, but no bit of a row depends on the rows beside it."""
-    return cast(Ops, SimpleNamespace(**vars(ops) | ops.exact_replacements(prefill)))
+    return cast(Ops, SimpleNamespace(**vars(ops) | ops.exact_replacements(prefill) | {"is_exact": True}))

@@ -15,6 +15,8 @@ from .packing import Packed
 
 
 class Ops(Protocol):
+    is_exact: bool  # see `exact_ops`
+
     # adjust.py
     def adjust(self, logits: Tensor, rows: TreeRows, held: Adjustments, allowed: Tensor, first_id: int) -> Tensor: ...
 

@@ -14,10 +14,10 @@ from coppice_kernels.layouts import PAGE_SIZE
 
 def _drafter(pair: Pair, device: torch.device) -> str:
     config = pair.config
-    if config.speculation == "off":
+    if not pair.speculation.method.drafts:
         return "none"
-    name = "the model's MTP head" if config.speculation == "mtp" else config.drafter_source or "the bundled one"
-    quantised_to = pair.drafter_format(device, choose_dtype(config, device))
+    name = "the model's MTP head" if pair.speculation.method.mtp else config.drafter_source or "the bundled one"
+    quantised_to = pair.numerics.drafter_format(device, choose_dtype(config, device))
     if pair.drafter and not pair.drafter.quantisation and quantised_to != "none":
         name += f", in {quantised_to}"
     return f"{name}; speculation {config.speculation}, tree_nodes {config.tree_nodes}"

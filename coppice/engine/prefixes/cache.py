@@ -36,12 +36,12 @@ class Lease:
 
 class PrefixCache:
     def __init__(self, pair: Pair, pages: int, parts: Sequence[Part], on_gpu: bool) -> None:
-        self._enabled = pair.config.enable_prefix_caching
-        self._recurrent = bool(pair.snapshot_slots)
-        self._late_rows = int(pair.config.speculation == "mtp")  # that head writes a row when the next token comes
+        self._enabled = pair.capacity.caches_prefixes
+        self._recurrent = bool(pair.capacity.snapshot_slots)
+        self._late_rows = int(pair.speculation.method.mtp)  # that head writes a row when the next token comes
         self._identity = identity(pair, parts, on_gpu) if pair.config.disk_cache_folder else b""
         self.pages = Pages(pages)
-        self._snapshots = Snapshots(pair.snapshot_slots)
+        self._snapshots = Snapshots(pair.capacity.snapshot_slots)
         self._lower = LowerTiers(pair, parts)
         self.restorer = Restorer(self.pages, self._snapshots, self._lower, pair.config.step_timeout)
 

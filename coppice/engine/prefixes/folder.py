@@ -40,7 +40,7 @@ def identity(pair: Pair, parts: Sequence[Part], on_gpu: bool) -> bytes:
     if config.exact or config.kv_cache_dtype != "auto":
         facts["arithmetic"] = config.exact, config.kv_cache_dtype
     facts |= {"version": VERSION, "parts": parts, "on_gpu": on_gpu, "model": _checkpoint(pair, "model")}
-    if config.speculation in ("tree", "chain"):
+    if pair.speculation.method.dflash:
         facts["drafter"] = _checkpoint(pair, "drafter")
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).digest()
 

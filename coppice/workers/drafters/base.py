@@ -50,12 +50,12 @@ class DrafterWorker(Worker):
         self._padding_place[PLACE.LOCATION] = NOWHERE
         self._padding_place[PLACE.SLOT] = self.null_slot
 
-        committed_rows = (batch * pair.path_width(nodes) for batch, nodes in self.shapes)
+        committed_rows = (batch * pair.speculation.path_width(nodes) for batch, nodes in self.shapes)
         self._absorbed_rows = sorted({*committed_rows, *self.shapes.prefills})  # each has a graph
         self._absorbs = Graphs(self._absorb, device)
         # A graph is found by the shapes of its inputs, so the tree size is given as the length of a tensor.
         self._sizes = {nodes: self.integers(nodes) for nodes in self.shapes.batches}
-        self.copier = Copier(pair, self.slot_count, device) if pair.copies_drafts else None
+        self.copier = Copier(pair.speculation, self.slot_count, device) if pair.speculation.copies else None
         self._due_cut: Cut | None = None
         self._drafts = Graphs(self._draft_sized, device)
 
@@ -63,7 +63,7 @@ class DrafterWorker(Worker):
         """A quantised drafter guesses through a cheap copy of the target's head."""
         pair = self.pair
         weights = pair.target_weights(self.device, self.dtype, serving=True)
-        if pair.drafter_format(self.device, self.dtype) != "none":
+        if pair.numerics.drafter_format(self.device, self.dtype) != "none":
             return Vocabulary.with_cheap_head(weights, pair.target, shared)
         return shared or Vocabulary.read(weights, pair.target, Ranks())
 

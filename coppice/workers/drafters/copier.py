@@ -8,7 +8,7 @@ from coppice_kernels.layouts import OFFER, TALLY, Choices, History
 
 from ...devices import upload_together
 from ...models.drafter_spec import HeadSpec
-from ...pair import Pair
+from ...speculation import Speculation
 
 _MEMORY = 512  # tries of one kind, beyond which its counts are halved so that they follow the traffic
 
@@ -19,10 +19,10 @@ class Copier:
     Requests share only the tally, which holds no tokens.
     """
 
-    def __init__(self, pair: Pair, slots: int, device: torch.device) -> None:
-        self._is_mtp = pair.config.speculation == "mtp"
+    def __init__(self, speculation: Speculation, slots: int, device: torch.device) -> None:
+        self._is_mtp = speculation.method.mtp
         self.tally = torch.zeros(TALLY.KINDS, TALLY.FIELDS, dtype=torch.int32, device=device)
-        self._offers = torch.zeros(slots, OFFER.FIELDS, pair.deepest, dtype=torch.int32, device=device)
+        self._offers = torch.zeros(slots, OFFER.FIELDS, speculation.deepest, dtype=torch.int32, device=device)
 
     def admit(self, slots: list[int]) -> None:
         """What a slot's last sequence was offered must not be judged by the next one's text."""

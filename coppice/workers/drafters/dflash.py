@@ -39,9 +39,9 @@ class DFlashWorker(DrafterWorker):
         # For `build_tree`: nodes in the same state have the same children. Without a head, a node's state is just its
         # depth. With one, scores depend on the parent, so each depth has a state for each candidate.
         all_but_the_root = max(max(self.shapes.batches) - 1, 1)
-        children = 1 if pair.config.speculation == "chain" else min(all_but_the_root, spec.draft_vocab_size)
+        children = min(all_but_the_root, spec.draft_vocab_size) if pair.speculation.method.branches else 1
         self._next_depths = self._first_states_below(1)[:, None].repeat(self.null_slot, 1, children)
-        if head := spec.head or pair.learned_head:
+        if head := spec.head or pair.speculation.learned_head:
             self._first_of_next_depth = self._first_states_below(head.candidates)[:, None, None]
         self.settle(self.model, self.vocabulary)
 
@@ -59,7 +59,7 @@ class DFlashWorker(DrafterWorker):
         if not self.has_rings:
             return super().make_cache(size, device)
         stack = self.spec.stack
-        slots = self.slot_count + len(self.pair.snapshot_slots)
+        slots = self.slot_count + self.pair.capacity.snapshots
         rings = Rings(stack, slots, size.max_model_len, device, self.dtype)
         return Cache(stack, size.pages, slots, self.round_rows, device, self.dtype, rings)
 
@@ -138,7 +138,7 @@ class DFlashWorker(DrafterWorker):
         return Choices(scores, self._token_ids(columns).view(below.shape), below)
 
     def _choices_from(self, candidates: Tensor, edges: Tensor) -> Choices:
-        children = 1 if self.pair.config.speculation == "chain" else None
+        children = None if self.pair.speculation.method.branches else 1
 
         def by_state(table: Tensor) -> Tensor:
             """[B, depths, parents, K] as [B, states, children]."""

@@ -41,10 +41,10 @@ class LearningWorker(DFlashWorker):
     head: ParentHead
 
     def __init__(self, pair: Pair, device: torch.device, vocabulary: Vocabulary | None = None) -> None:
-        assert pair.learned_head
+        assert pair.speculation.learned_head
         self._folder = LearnedFolder(pair) if pair.config.learned_dir and device.type != "meta" else None
         super().__init__(pair, device, vocabulary)
-        self._learned = pair.learned_head
+        self._learned = pair.speculation.learned_head
         self._store_bytes = _store_bytes(pair.config.learn_store_gb)
         self._progress = Learning()
         if self.head is None:
@@ -52,7 +52,7 @@ class LearningWorker(DFlashWorker):
             self.vocabulary.keep_outputs()
         if self._folder and self._folder.head_file.exists():
             self._load_saved_head(self._folder)
-        self._layout = Layout(self.spec, self._learned, pair.deepest + 1)
+        self._layout = Layout(self.spec, self._learned, pair.speculation.deepest + 1)
         self._lesson: Generator[None, None, Trial] | None = None
         self._saver = ThreadPoolExecutor(1, "save-head")
         self._saving: Future[None] | None = None

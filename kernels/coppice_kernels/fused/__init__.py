@@ -25,6 +25,8 @@ from .top_k import top_k
 from .tree import accept, build_tree, lay_out_tree
 from .unpack import unpack
 
+is_exact = False
+
 __all__ = [
     "accept",
     "add_copy_path",

@@ -23,6 +23,8 @@ from .thin import thin_product
 from .top_k import top_k
 from .tree import accept, build_tree, lay_out_tree
 
+is_exact = False
+
 __all__ = [
     "accept",
     "add_copy_path",

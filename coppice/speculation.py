@@ -1,0 +1,86 @@
+"""What a round verifies, resolved once from the settings and the drafter."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from .config import MOST_NODES, EngineConfig, ServerConfig
+from .models.drafter_spec import DrafterSpec, HeadSpec, own_head
+from .models.spec import TargetSpec
+
+_LONGEST_COPY = 31  # with the root, a path fills a tile of 32 rows
+
+
+class Method(NamedTuple):
+    """What a value of the `speculation` setting means."""
+
+    auto_nodes: tuple[int, ...]  # the tree sizes that `tree_nodes: auto` picks from
+    dflash: bool = False  # drafts come from a drafter with a checkpoint of its own
+    mtp: bool = False  # or from the target's own MTP head
+    branches: bool = False  # a node may have several children
+
+    @property
+    def drafts(self) -> bool:
+        return self.dflash or self.mtp
+
+
+_METHODS = {
+    "off": Method((1,)),
+    "chain": Method((MOST_NODES,), dflash=True),
+    # On a slow link between ranks, every node has a cost.
+    "tree": Method((1, 4, 8, 16, 24, 32, 48, 64, 128), dflash=True, branches=True),
+    "mtp": Method((1, 2, 4, 6, 8), mtp=True),
+}
+
+
+def method_of(config: EngineConfig) -> Method:
+    return _METHODS[config.speculation]
+
+
+@dataclass(frozen=True)
+class Speculation:
+    method: Method
+    tree_sizes: tuple[int, ...] = (1,)  # those that a round may have, rising
+    deepest: int = 0  # the greatest depth of a node
+    copies: bool = False  # trees get a branch from the request's own text
+    learned_head: HeadSpec | None = None  # the head that is learnt while serving
+
+    def path_width(self, nodes: int) -> int:
+        """The most tokens that a round of this size can give a sequence."""
+        return min(nodes, self.deepest + 1)
+
+
+def resolve_speculation(config: EngineConfig, target: TargetSpec, drafter: DrafterSpec | None) -> Speculation:
+    method = method_of(config)
+    if drafter is None:
+        return Speculation(method)
+    sizes = (config.tree_nodes,) if isinstance(config.tree_nodes, int) else method.auto_nodes
+    # Unless the setting says, a size that is fixed keeps the drafter's own tree.
+    copies = len(sizes) > 1 if config.copy_drafts is None else config.copy_drafts
+    # A copy may run past the drafter's block, unless it must be the drafter's one chain.
+    deepest = max(drafter.depths, _LONGEST_COPY) if copies and method.branches else drafter.depths
+    if not method.branches:
+        sizes = tuple(sorted({min(nodes, deepest + 1) for nodes in sizes}))
+    return Speculation(method, sizes, deepest, copies, _learned_head(config, target, drafter))
+
+
+def obstacle_to_learning(config: EngineConfig, target: TargetSpec, drafter: DrafterSpec | None) -> str | None:
+    if config.learn is False:
+        return "learn is false (to serve a learnt head as it is, give its folder as drafter)"
+    if drafter is None or not method_of(config).branches:
+        return f"speculation is {config.speculation} and not tree"
+    if drafter.head and drafter.head.kind != "parent":
+        return "the drafter has a DFlash2 or DSpark head"
+    if drafter.draft_vocab_size != target.stack.vocab_size:
+        return "the drafter has a reduced vocabulary"
+    return None
+
+
+def _learned_head(config: EngineConfig, target: TargetSpec, drafter: DrafterSpec) -> HeadSpec | None:
+    if obstacle_to_learning(config, target, drafter):
+        return None
+    # An exact drafter would need a second, unpacked copy of the target's head, for which there may be no room.
+    by_default = isinstance(config, ServerConfig) and not drafter.head and config.drafter_quantization != "none"
+    if not (config.learn or config.learned_dir or by_default):
+        return None
+    new = own_head()
+    return drafter.head or replace(new, candidates=min(new.candidates, drafter.draft_vocab_size))
