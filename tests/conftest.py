@@ -6,10 +6,10 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so before any is imported
 
-from . import checkpoints
+from tests import checkpoints
 
 # The files that take about a minute or more, longest first, so that parallel workers end together.
-SLOWEST = "structure deployment clients lossless kernels install learning executor replicas smollm2 training doctor"
+SLOWEST = "compiling deployment clients lossless kernels install learning executor replicas smollm2 training doctor"
 
 
 def pytest_addoption(parser):

@@ -2,11 +2,13 @@
 
 from typing import NamedTuple
 
-from coppice import Request, SamplingParams
+from coppice import Engine, Request, SamplingParams
+from coppice.engine.executor import LocalExecutor
+from coppice.pair import resolve
 from coppice.request import Reuse
-
-from .checkpoints import random_prompt
-from .test_controls import deltas_of, tokens_of
+from coppice.workers.group import Workers
+from tests.checkpoints import random_prompt
+from tests.engines import deltas_of, tokens_of
 
 ROOM_FOR_FOUR = {"num_gpu_blocks_override": 4 * 6, "prefix_snapshots": 5}
 
@@ -42,3 +44,12 @@ def share_found(turns):
     """Of the whole pages that the turn before had computed."""
     reusable = [(len(turn.prompt) + len(turn.answer) - 1) // 64 * 64 for turn in turns[:-12]]
     return sum(min(turn.cached, tokens) for turn, tokens in zip(turns[12:], reusable, strict=True)) / sum(reusable)
+
+
+def served(config, *prompts, **options):
+    """The last turn of a server that starts, answers and stops."""
+    workers = Workers.load(resolve(config))
+    engine = Engine(config, _executor=LocalExecutor(workers))
+    *_, turn = (ask(engine, prompt, **options) for prompt in prompts)
+    workers.flush()
+    return turn

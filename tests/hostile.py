@@ -1,9 +1,9 @@
-"""Bodies that once harmed the server, and random ones. scripts/stress.py uses them too."""
+"""Bodies that once harmed the server, and random ones. scripts/trials/stress.py uses them too."""
 
 import copy
 import json
 
-from .scripted import ARGUMENTS, CHAT, COMPLETIONS, HELLO, MESSAGES, RESPONSES, SAVE, call
+from tests.scripted import ARGUMENTS, CHAT, COMPLETIONS, HELLO, MESSAGES, RESPONSES, SAVE, call
 
 
 def chain(length, link):

@@ -6,7 +6,7 @@ import numpy as np
 import PIL.Image
 import torch
 
-from .checkpoints import IMAGE_PROCESSOR, IMAGE_TOKEN
+from tests.checkpoints import IMAGE_PROCESSOR, IMAGE_TOKEN
 
 
 def picture(width, height, seed=0, format="PNG", **options):

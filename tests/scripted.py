@@ -17,8 +17,7 @@ from coppice.text.tokenizer import Tokenizer
 from coppice.weights.hub import SMALL_FILES, fetch
 from serve_app.http.api import create_app
 from serve_app.http.chat.conversation import TAGS
-
-from .checkpoints import ROOT, SMOL
+from tests.checkpoints import ROOT, SMOL
 
 CHAT, COMPLETIONS, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
 HELLO = {"messages": [{"role": "user", "content": "hi"}]}

@@ -17,8 +17,7 @@ import psutil
 import yaml
 
 from serve_app.loop import EngineLoop
-
-from .checkpoints import ROOT, VOCABULARY, make_tiny
+from tests.checkpoints import ROOT, VOCABULARY, make_tiny
 
 TEMPLATE = "{% for m in messages %}{{ 't2' if m.role == 'assistant' else 't1' }} {{ m.content }} {% endfor %}"
 

@@ -12,8 +12,8 @@ import httpx
 import psutil
 import pytest
 
-from .checkpoints import ROOT, SMOL
-from .servers import free_port, is_alive, running
+from tests.checkpoints import ROOT, SMOL
+from tests.servers import free_port, is_alive, running
 
 
 def install(source, folder):

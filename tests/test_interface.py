@@ -14,9 +14,8 @@ from coppice import Engine, EngineConfig, Request, SamplingParams
 from coppice.cli import main
 from coppice.config import ServerConfig
 from serve_app.http.metrics import Metrics
-
-from . import scripted
-from .checkpoints import ROOT
+from tests import scripted
+from tests.checkpoints import ROOT
 
 # Each callable's arguments: those that may be given by position, in order, and those that are given by name.
 CALLABLES = {
@@ -37,13 +36,6 @@ CALLABLES = {
     "coppice:Tree": ("tokens parents path", ""),
     "coppice:Completion": ("token_ids finish_reason tokens_per_round prefill_seconds decode_seconds", ""),
     "serve_app.deployments:build": ("args", ""),
-    "tests.scripted:serving": ("model context", ""),
-    "tests.scripted:answer": ("script client text route runs", ""),
-    "tests.scripted:call": ("form arguments name", ""),
-    "tests.scripted:with_tags": ("folder", ""),
-    "tests.checkpoints:make_tiny": ("family folder", ""),
-    "tests.checkpoints:greedy": ("model prompt count", ""),
-    "tests.checkpoints:random_prompt": ("length seed", ""),
 }
 # Each setting, with values that it takes.
 ENGINE_SETTINGS = {
@@ -117,7 +109,6 @@ METRICS = (
     "vllm:kv_cache_usage_perc vllm:num_preemptions_total coppice:tokens_per_round coppice:tree_nodes coppice:replicas"
 )
 SHELL_SCRIPTS = "serve test start-ray lxc-host lxc-node"
-PYTHON_SCRIPTS = "bench_default bench_http bench_shapes compile_kernels soak trial_ranks trial_two_nodes"
 
 
 def find(name):
@@ -188,7 +179,6 @@ def test_the_node_command_of_systemd_units_takes_its_flags(capsys, monkeypatch):
 
 def test_the_scripts_are_there():
     assert not [name for name in SHELL_SCRIPTS.split() if not os.access(ROOT / "scripts" / name, os.X_OK)]
-    assert not [name for name in PYTHON_SCRIPTS.split() if not (ROOT / f"scripts/{name}.py").is_file()]
 
 
 def test_every_route_answers_with_its_keys():

@@ -16,8 +16,7 @@ from coppice.config import ServerConfig
 from coppice.text.conversation_log import ConversationLog
 from coppice.train import answers, trainer
 from coppice.train.conversations import read_conversations
-
-from .checkpoints import ROOT
+from tests.checkpoints import ROOT
 
 STORED = ROOT / "tests/data/release-0.1.0"
 TARGET = str(ROOT / "tests/data/parity/target")

@@ -1,8 +1,6 @@
 """Rules about the code as a whole."""
 
 import ast
-import os
-import re
 import subprocess
 import sys
 from collections import defaultdict
@@ -10,7 +8,7 @@ from graphlib import CycleError, TopologicalSorter
 
 import pytest
 
-from .checkpoints import PRESETS, ROOT
+from tests.checkpoints import ROOT
 
 # What each package may not import. `coppice.cli` is the entry point, and may reach up.
 FORBIDDEN = {
@@ -85,57 +83,16 @@ def test_a_circle_of_folders_is_found_though_no_file_is_in_one(tmp_path, back):
     assert find_circle(tmp_path, "top") == {"top/a", "top/b"}
 
 
+def test_no_file_imports_a_test_file():
+    paths = [*(ROOT / "tests").rglob("*.py"), *(ROOT / "scripts").rglob("*.py")]
+    imports = [(path.name, ".".join(module)) for path in paths for module in imported_modules(path, ROOT)]
+    assert ("test_structure.py", "tests.checkpoints") in imports
+    assert not [(name, module) for name, module in imports if ".test_" in module]
+
+
 def test_the_engine_runs_without_ray_or_pydantic():
     code = "import sys; sys.modules.update(ray=None, pydantic=None); from coppice.cli import main; sys.exit(main())"
     parity = ROOT / "tests/data/parity"
     flags = ["--model", parity / "target", "--drafter", parity / "drafter", "--max-tokens", "3", "b j e k l"]
     done = subprocess.run([sys.executable, "-c", code, "generate", *flags], capture_output=True, text=True)
     assert done.stdout == "h b b\n", done.stderr
-
-
-ONE_SIZE = "--tree-nodes=64 --max-num-seqs=1"  # every kernel, in fewer variants
-FASTEST_ONLY = {"_tree_delta", "_commit_delta"}
-EXACT_ONLY = {
-    "_attend_segments",
-    "_attend_recent",
-    "_merge_in_order",
-    "_walk_delta",
-    "_commit_walk",
-    "_ordered_product",
-}
-
-
-@pytest.mark.parametrize(
-    ("card", "flags"),
-    [
-        ("sm_86", f"{ONE_SIZE} --tensor-parallel-size=2"),
-        ("sm_86", f"{ONE_SIZE} --tensor-parallel-size=2 --exact"),
-        ("sm_120", ONE_SIZE),
-        pytest.param("sm_120", "--exact --kv-cache-dtype=int8", marks=pytest.mark.slow),
-        pytest.param("sm_86", "--tensor-parallel-size=2 --kv-cache-dtype=int8", marks=pytest.mark.slow),
-        pytest.param("sm_90", f"{ONE_SIZE} --kv-cache-dtype=int8", marks=pytest.mark.slow),
-        pytest.param("sm_86", "--tensor-parallel-size=2", marks=pytest.mark.slow),
-        pytest.param("sm_90", "", marks=pytest.mark.slow),
-        pytest.param("sm_120", "", marks=pytest.mark.slow),
-    ],
-)
-def test_kernels_compile_and_fit_at_the_27b_sizes_and_none_is_left_for_a_request(card, flags):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    pair = [
-        "--model",
-        PRESETS / "qwen3.6-27b",
-        "--drafter",
-        PRESETS / "qwen3.6-27b-dflash-head",
-        *flags.split(),
-    ]
-    done = subprocess.run(
-        [sys.executable, ROOT / "scripts/compile_kernels.py", card, *pair],
-        env=environment,
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    launches = "".join(path.read_text() for path in (ROOT / "kernels/coppice_kernels/fused").glob("*.py"))
-    missing = set(re.findall(r"^ +(_\w+)\[.*\]\($", launches.replace("](", "](\n"), re.MULTILINE))
-    missing -= {line.split()[0] for line in done.stdout.splitlines()}
-    assert missing == (FASTEST_ONLY if "--exact" in flags else EXACT_ONLY)

@@ -1,7 +1,7 @@
 """What a worker's steps take on a GPU, counted from the tensors that the Triton path makes.
 
 The counts are of what torch's allocator reserves. A tensor that is larger than every freed block needs a new one, so
-it adds to the count though those others are gone. `scripts/trial_memory.py` measures each term.
+it adds to the count though those others are gone. `scripts/trials/memory.py` measures each term.
 """
 
 from typing import NamedTuple

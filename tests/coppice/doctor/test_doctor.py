@@ -1,0 +1,219 @@
+"""`coppice doctor`: set-ups, and drafters whose config is missing or wrong."""
+
+import json
+import re
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from coppice import SamplingParams, generate
+from coppice.cli import main
+from coppice.config import EngineConfig
+from coppice.doctor.guesses import config_values, first_guess, read_sizes
+from coppice.doctor.host import Host, check_host
+from coppice.doctor.probe import Probe
+from coppice.models.drafter_spec import parse_drafter, read_drafter
+from coppice.models.spec import LayerSpec, read_target
+from coppice.pair import BUNDLED_DRAFTER
+from coppice.weights.config_file import ConfigFile
+from tests.checkpoints import PRESETS, SMOL, random_prompt
+from tests.parity import write_prompts
+from tests.quantised import edited
+
+GIB, TAPS, MASK = 2**30, [0, 1, 3], 37
+PROMPTS = [random_prompt(6, seed) for seed in range(6)]
+THE_27B = f"--model {PRESETS}/qwen3.6-27b --drafter {PRESETS}/qwen3.6-27b-dflash --load-format dummy"
+
+
+def doctor(capsys, flags):
+    status = main(["doctor", *flags.split()])
+    return status, "".join(capsys.readouterr())
+
+
+def bare(folder, path):
+    save_file(load_file(folder / "model.safetensors"), path)  # without metadata
+    return path
+
+
+@pytest.fixture(scope="module")
+def trained(hybrid, tmp_path_factory):
+    """A drafter's folder, and the flags for its target."""
+    folder = tmp_path_factory.mktemp("trained")
+    target = f"--model {hybrid.folder} --prompts {write_prompts(folder / 'prompts', PROMPTS)}"
+    flags = "--max-tokens 64 --layers 1 --batch-size 4 --anchors 16 --learning-rate 0.02 --temperatures 0 --steps 150"
+    own = f"--head none --taps {','.join(map(str, TAPS))} --mask-token-id {MASK} --output {folder}/drafter"
+    assert main(["train", *f"{target} {flags} {own}".split()]) == 0
+    return folder / "drafter", target
+
+
+@pytest.mark.slow
+def test_the_bundled_drafters_config_is_recovered(tmp_path, capsys):
+    weights = bare(BUNDLED_DRAFTER, tmp_path / "x.safetensors")
+    (tmp_path / "prompts.txt").write_text("Write a Python function that reverses a list.\nWhy is the sea salty?\n")
+    fewer = "" if torch.cuda.is_available() else f"--prompts {tmp_path}/prompts.txt"
+    status, report = doctor(capsys, f"--model {SMOL} --drafter {weights} --write {tmp_path}/out {fewer}")
+    found, true = read_drafter(tmp_path / "out"), read_drafter(BUNDLED_DRAFTER)
+    assert status == 0 and found.stack == true.stack
+    assert (found.taps, found.mask_token_id, found.block_size) == (true.taps, true.mask_token_id, true.block_size)
+    assert "rope_theta: 100000" in report and "sliding_window: not determined" in report
+
+
+def test_uneven_taps_and_an_odd_mask_are_recovered(hybrid, trained, tmp_path, capsys):
+    folder, target = trained
+    flags = f"{target} --drafter {bare(folder, tmp_path / 'x.safetensors')}"
+    status, report = doctor(capsys, flags)
+    assert status == 2 and "add --write" in report
+    assert doctor(capsys, f"{flags} --write {tmp_path}/out")[0] == 0
+    assert read_drafter(tmp_path / "out") == read_drafter(folder)
+
+    def rounds(drafter):
+        engine = hybrid.engine(drafter=str(drafter))
+        return [done.tokens_per_round for done in generate(engine, PROMPTS[:2], SamplingParams(max_tokens=24))]
+
+    assert rounds(tmp_path / "out") == rounds(folder)
+    status, report = doctor(capsys, f"{flags} --write {tmp_path}/out")
+    assert status == 2 and "already holds config.json" in report
+
+
+@pytest.mark.parametrize("taps", [[1, 2, 3], [0, 2, 3]])
+def test_taps_that_are_off_by_one_are_spotted_and_mended(trained, tmp_path, capsys, taps):
+    folder, target = trained
+    assert doctor(capsys, f"{target} --drafter {folder}")[0] == 0
+    file = shutil.copytree(folder, tmp_path / "wrong") / "config.json"
+    values = json.loads(file.read_text())
+    values["dflash_config"]["target_layer_ids"] = taps
+    file.write_text(json.dumps(values))
+    status, report = doctor(capsys, f"{target} --drafter {file.parent}")
+    assert status == 1 and f"problem target_layer_ids: {taps} gets" in report and "and [0, 1, " in report
+    assert doctor(capsys, f"{target} --drafter {file.parent} --write {tmp_path}/out")[0] == 0
+    assert read_drafter(tmp_path / "out").taps[:2] == (0, 1)  # this drafter makes little of its last tap
+
+
+@pytest.fixture
+def quick_target(hybrid, tmp_path, monkeypatch):
+    """The flags for measuring on two prompts, with the taps left as they are."""
+    monkeypatch.setattr("coppice.doctor.drafters.near_taps", lambda taps, layers: [])
+    return f"--model {hybrid.folder} --prompts {write_prompts(tmp_path / 'prompts', PROMPTS[:2])}"
+
+
+def test_sliding_layers_are_measured_causal_and_not(hybrid, quick_target, tmp_path, capsys):
+    found = []
+    for way, fields in (("causal", {}), ("not causal", {"is_causal": False})):
+        sliding = edited(hybrid.drafter, tmp_path / way[:3], **fields)
+        report = doctor(capsys, f"{quick_target} --drafter {sliding}")[1]
+        line = rf"is_causal: sliding layers get (\S+) tokens a round {way}, as configured, and (\S+) .*\((\S+) loss"
+        found.append([float(figure) for figure in re.search(line, report).groups()])
+    (causal, not_causal, lead), reverse = found
+    assert reverse == [not_causal, causal, -lead]
+    assert abs(lead) > 0.002
+
+
+@pytest.mark.parametrize(
+    ("fields", "causal"),
+    [({}, True), ({"is_causal": True}, True), ({"is_causal": False}, False), ({"causal": False}, False)],
+)
+def test_a_clearly_better_causality_is_named_and_written(
+    hybrid, quick_target, tmp_path, capsys, monkeypatch, fields, causal
+):
+    """A tiny drafter's loss hardly depends on it, so here the configured way is handicapped."""
+    measured = Probe.losses
+
+    def handicapped(probe, spec, sample):
+        return measured(probe, spec, sample) + (spec.stack.layers[0].causal == causal)
+
+    monkeypatch.setattr(Probe, "losses", handicapped)
+    drafter = edited(hybrid.drafter, tmp_path / "drafter", **fields)
+    flags = f"{quick_target} --drafter {drafter}"
+    assert "warning is_causal: " in doctor(capsys, f"{flags} --write {tmp_path}/out")[1]
+    wanted = LayerSpec(window=24, causal=not causal), LayerSpec(causal=False)
+    assert read_drafter(tmp_path / "out").stack.layers == wanted
+    if not fields:
+        assert re.search(r'problem is_causal: .*"is_causal": false.*--write', doctor(capsys, flags)[1])
+
+
+@pytest.mark.parametrize("matrix", ["fc", "layers.0.mlp.down_proj"])
+def test_a_drafter_that_overflows_float16_is_named_and_leaves_the_text_alone(
+    hybrid, trained, tmp_path, capsys, caplog, matrix
+):
+    folder, target = trained
+    tensors = load_file(folder / "model.safetensors")
+    weight = tensors[f"{matrix}.weight"]
+    loud = edited(folder, tmp_path / "loud", tensors | {f"{matrix}.weight": weight * (6e4 / weight.abs().max())})
+    status, report = doctor(capsys, f"{target} --drafter {loud} --dtype float16")
+    assert status == 1 and "problem dtype: the drafter or its target overflows float16" in report
+
+    sampling = SamplingParams(max_tokens=52, ignore_eos=True)
+    plain, drafted = (
+        next(generate(hybrid.engine(drafter=str(loud), dtype="float16", **way), PROMPTS[:1], sampling))
+        for way in ({"speculation": "off"}, {"tree_nodes": 4})
+    )
+    assert drafted.token_ids == plain.token_ids
+    assert "float16 also overflows some drafters" in caplog.text
+
+
+def test_a_drafter_that_fits_float16_is_measured_in_it(trained, capsys):
+    folder, target = trained
+    status, report = doctor(capsys, f"{target} --drafter {folder} --dtype float16")
+    assert status == 0 and "ok      acceptance" in report
+
+
+def test_a_config_without_taps_is_replaced(trained, tmp_path, capsys):
+    folder, target = trained
+    file = shutil.copytree(folder, tmp_path / "partial") / "config.json"
+    file.write_text(file.read_text().replace("target_layer_ids", "layers"))
+    status, report = doctor(capsys, f"{target} --drafter {file.parent}")
+    assert status == 2 and "doctor --write" in report
+    assert doctor(capsys, f"{target} --drafter {file.parent} --write {tmp_path}/out")[0] == 0
+    assert read_drafter(tmp_path / "out") == read_drafter(folder)
+
+
+def test_weights_that_predict_nothing_are_a_problem_and_others_are_refused(hybrid, tmp_path, capsys):
+    status, report = doctor(capsys, f"--model {hybrid.folder} --drafter {hybrid.drafter}")
+    assert status == 1 and "problem acceptance" in report
+    tensors = load_file(hybrid.drafter / "model.safetensors")
+    for changed, message in (
+        ({"x": torch.ones(1)}, "is not a DFlash drafter"),
+        (tensors | {"fc.weight": torch.ones(8, 16)}, "has hidden_size 8"),
+        (tensors | {"extra.weight": torch.ones(1)}, "extra.weight"),
+    ):
+        save_file(changed, tmp_path / "x")
+        status, report = doctor(capsys, f"--model {hybrid.folder} --drafter {tmp_path}/x --write {tmp_path}/out")
+        assert status == 2 and message in report
+
+
+def test_the_first_guess_for_the_27b_is_its_release(tmp_path):
+    target, released = read_target(PRESETS / "qwen3.6-27b"), read_drafter(PRESETS / "qwen3.6-27b-dflash")
+    rows = {"self_attn.q_proj": 4096, "self_attn.k_proj": 1024, "mlp.up_proj": 17408}
+    shapes = {f"layers.{i}.{name}.weight": [count, 5120] for i in range(5) for name, count in rows.items()}
+    sizes = read_sizes(
+        tmp_path, shapes | {"fc.weight": [5120, 25600], "layers.0.self_attn.q_norm.weight": [128]}, target
+    )
+    assert parse_drafter(ConfigFile(tmp_path, config_values(sizes, first_guess(sizes, target, [])))) == released
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "message"),
+    [
+        ("--gpus 47.4", 1, "problem GPU 0: of 47.4 GiB, 42.7 may be used; weights take 4"),
+        ("--gpus 47.4 --quantization fp8 --placement fused --max-num-seqs 2 --max-model-len 32768", 0, "2 streams of"),
+        ("--gpus 40,40 --tensor-parallel-size 2 --max-model-len 262144", 1, "the cache has room for"),
+        ("--gpus 47.4 --tensor-parallel-size 2", 1, "tensor_parallel_size is 2 and there are 1"),
+        ("--gpus two", 2, "--gpus is 'two'"),
+    ],
+)
+def test_memory_is_forecast_without_weights(capsys, flags, status, message):
+    found, report = doctor(capsys, f"{THE_27B} {flags}")
+    assert found == status and message in report
+
+
+def test_a_cramped_container_is_reported():
+    def levels(host):
+        return {finding.topic: finding.level for finding in check_host(host, EngineConfig(tensor_parallel_size=2))}
+
+    roomy = Host(8, 32 * GIB, 8 * GIB, (48 * GIB,) * 2)
+    assert set(levels(roomy).values()) == {"ok"}
+    assert levels(roomy._replace(shared_memory=2**26))["/dev/shm"] == "problem"
+    assert levels(roomy._replace(cpus=2))["host"] == levels(roomy._replace(memory=4 * GIB))["host"] == "warning"
+    assert levels(roomy._replace(unlinked=((0, 1),)))["peer-to-peer"] == "warning"

@@ -1,0 +1,206 @@
+"""The prefix cache's disk tier. Whatever is wrong with an entry, the result is a miss."""
+
+import errno
+import multiprocessing
+import os
+import shutil
+import signal
+import stat
+from dataclasses import replace
+
+import pytest
+import torch
+
+from coppice import ConfigError, Engine
+from coppice.config import ServerConfig
+from coppice.workers.offload import files
+from tests.checkpoints import random_prompt
+from tests.conversations import served
+
+PROMPT = random_prompt(200)
+
+
+def entries(config, pattern="*"):
+    return sorted(config.disk_cache_folder.glob(pattern))
+
+
+@pytest.fixture(params=["hybrid"])
+def config(tiny, tmp_path, request):
+    return tiny(request.param).config(disk_cache_dir=str(tmp_path / "cache"))
+
+
+@pytest.mark.parametrize("config", ["hybrid", "llama", "kimi"], indirect=True)
+def test_a_conversation_survives_a_restart(config):
+    cold, warm = served(config, PROMPT), served(config, PROMPT)
+    assert (cold.cached, warm.cached, warm.reuse.from_disk, warm.rounds) == (0, 192, 192, cold.rounds)
+    modes = {stat.S_IMODE(path.stat().st_mode) for path in entries(config)}
+    assert modes == {0o600} and stat.S_IMODE(entries(config)[0].parent.stat().st_mode) == 0o700
+
+
+@pytest.mark.parametrize("direct", [True, False], ids=["direct reads", "a file system without them"])
+@pytest.mark.parametrize("size", [0, 1, 4096 - files.HEADER_BYTES, 2**21 - files.HEADER_BYTES, 2**22])
+def test_a_file_of_any_size_comes_back_whole(tmp_path, monkeypatch, size, direct):
+    def refuse(*_):
+        raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
+
+    if not direct:
+        monkeypatch.setattr(files.fcntl, "fcntl", refuse)
+    data = torch.randint(256, (size,), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    files.write(tmp_path / "entry", data)
+    assert torch.equal(files.read(tmp_path / "entry", size), data)
+
+
+def flip_last_byte(path):
+    content = path.read_bytes()
+    path.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+
+
+def other_version(path):
+    content = path.read_bytes()
+    path.write_bytes(content[:16] + (files.VERSION + 1).to_bytes(4, "little") + content[20:])
+
+
+def put_in_place(make):
+    def damage(path):
+        path.unlink()
+        make(path)
+
+    return damage
+
+
+DAMAGE = {
+    "truncated": lambda path: os.truncate(path, path.stat().st_size - 1),
+    "empty": lambda path: os.truncate(path, 0),
+    "flipped": flip_last_byte,
+    "missing": os.unlink,
+    "another version": other_version,
+    "another entry": lambda path: shutil.copy(next(path.parent.glob(f"p-64-*{path.suffix}")), path),
+    "a folder": put_in_place(os.mkdir),
+    "a pipe": put_in_place(os.mkfifo),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize(
+    ("config", "pattern", "left"),
+    [("llama", "p-128-*.drafter", 64), ("hybrid", "s-192-*.rank0", 0)],
+    indirect=["config"],
+)
+def test_a_damaged_entry_is_a_miss_and_is_written_again(config, pattern, left, damage):
+    cold = served(config, PROMPT)
+    (path,) = entries(config, pattern)
+    DAMAGE[damage](path)
+    turn = served(config, PROMPT)
+    assert (turn.cached, turn.rounds) == (left, cold.rounds)
+    assert served(config, PROMPT).cached == (left if damage == "a folder" else 192)
+
+
+def test_another_users_file_is_not_read(config, monkeypatch):
+    served(config, PROMPT)
+    (path,) = entries(config, "s-192-*.rank0")
+    size = path.stat().st_size - files.HEADER_BYTES
+    assert len(files.read(path, size)) == size
+    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    with pytest.raises(OSError, match="another user"):
+        files.read(path, size)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"dtype": "bfloat16"},
+        {"quantization": "fp8"},
+        {"drafter_quantization": "fp8"},
+        {"speculation": "off"},
+        {"hf_overrides": {"rms_norm_eps": 0.01}},
+    ],
+    ids=lambda change: next(iter(change)),
+)
+def test_entries_are_tied_to_the_settings_that_shape_them(config, change):
+    served(config, PROMPT)
+    assert served(replace(config, **change), PROMPT).reuse.parted_at == 0
+    assert served(replace(config, tree_nodes=4, max_num_seqs=2), PROMPT).cached == 192
+
+
+@pytest.mark.parametrize("setting", ["model", "drafter"])
+def test_entries_are_tied_to_the_weights_even_if_size_and_date_stay(config, tmp_path, setting):
+    folder = shutil.copytree(getattr(config, setting), tmp_path / "copy")
+    config = replace(config, **{setting: str(folder)})
+    assert [served(config, PROMPT).cached for _ in range(2)] == [0, 192]
+    weights = folder / "model.safetensors"
+    before = weights.stat()
+    flip_last_byte(weights)
+    os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert served(config, PROMPT).cached == 0
+
+
+def test_entries_are_tied_to_the_salt(config):
+    assert [served(config, PROMPT, cache_salt=salt).cached for salt in "aba"] == [0, 0, 192]
+
+
+def test_a_full_disk_is_a_warning(config, monkeypatch, caplog):
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(files, "_header", full)
+    config = replace(config, host_cache_gb=0, num_gpu_blocks_override=5)
+    turn = served(config, PROMPT, random_prompt(300, 1), PROMPT)
+    assert turn.rounds == served(replace(config, disk_cache_dir=None), PROMPT).rounds
+    assert not entries(config) and "No space left" in caplog.text
+
+
+def test_the_cap_holds_and_only_our_own_files_are_erased(config):
+    def size():
+        return sum(path.stat().st_size for path in entries(config, "[ps]-*"))
+
+    served(config, PROMPT)
+    one = size()
+    (notes := entries(config)[0].with_name("notes.txt")).write_text("mine")
+    served(config, *(random_prompt(200, seed) for seed in range(1, 5)), random_prompt(400, 9))
+    assert size() > 5 * one
+    capped = replace(config, disk_cache_gb=2.5 * one / 2**30)
+    assert served(capped, random_prompt(400, 9)).cached == 384  # the dearest to compute again
+    served(replace(capped, dtype="bfloat16"), *(random_prompt(450, seed) for seed in range(10, 14)))
+    assert one < size() <= 2.5 * one and notes.read_text() == "mine"
+
+
+def killed_in_a_write(config):
+    header = files._header
+
+    def dying(path, data):
+        if path.name.startswith("p-256-"):
+            path.write_bytes(header(path, data) + b"half")
+            os.kill(os.getpid(), signal.SIGKILL)
+        return header(path, data)
+
+    files._header = dying
+    served(config, PROMPT + random_prompt(99))
+
+
+def test_a_kill_during_a_write_loses_only_that_entry(config):
+    served(config, PROMPT)
+    child = multiprocessing.get_context("spawn").Process(target=killed_in_a_write, args=(config,))
+    child.start()
+    child.join()
+    assert child.exitcode == -signal.SIGKILL and entries(config, "p-256-*")
+    longer = PROMPT + random_prompt(99)
+    turn = served(config, longer)
+    assert (turn.cached, turn.rounds) == (192, served(replace(config, disk_cache_dir=None), longer).rounds)
+    assert served(config, longer).cached == 256
+
+
+@pytest.mark.parametrize("cut_off", [lambda path: path.write_bytes(b"half"), lambda path: path.unlink()])
+def test_a_page_that_was_cut_off_is_written_again_though_nothing_read_it(config, cut_off):
+    served(config, PROMPT)
+    for snapshot in entries(config, "s-*"):
+        snapshot.unlink()
+    cut_off(entries(config, "p-192-*")[0])
+    assert [served(config, PROMPT).cached for _ in range(2)] == [0, 192]
+
+
+def test_a_folder_that_cannot_be_used_is_refused(config, tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(ConfigError, match=r"disk_cache_dir is .*give a folder"):
+        Engine(replace(config, disk_cache_dir=str(tmp_path / "file")))
+    with pytest.raises(ConfigError, match=r"disk_cache_dir is .*absolute"):
+        ServerConfig.from_mapping({"disk_cache_dir": "cache"})

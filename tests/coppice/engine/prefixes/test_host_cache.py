@@ -1,0 +1,194 @@
+"""The prefix cache's host tier, and the places at which a hybrid can resume."""
+
+import random
+import time
+
+import pytest
+import torch
+
+from coppice import ConfigError, Engine, Request, SamplingParams, host_memory
+from coppice.engine.prefixes import cache, lower
+from coppice.engine.prefixes.tier import HALF_LIFE_SECONDS
+from coppice.host_memory import Memory
+from coppice.pair import resolve
+from coppice.workers.offload import lane, mover
+from coppice.workers.offload.moves import Restore, Save, Spot
+from tests.checkpoints import DEVICE, greedy, random_prompt
+from tests.conversations import ROOM_FOR_FOUR, ask, share_found, take_turns
+from tests.engines import deltas_of
+from tests.simulator import MIB, Simulator
+
+
+def simulated(model, pages, host_mib, **settings):
+    """A page takes 1 MiB, and a snapshot 2."""
+    size = host_mib if host_mib == "auto" else host_mib / 1024
+    config = model.config(**{"host_cache_gb": size, "tree_nodes": 4, "max_num_batched_tokens": 4096} | settings)
+    return Engine(config, _executor=Simulator(resolve(config), pages, 0, random.Random(0)))
+
+
+def cached(engine, prompt, count=1):
+    return deltas_of(engine, Request("a", prompt, SamplingParams(max_tokens=count, ignore_eos=True)))[0][
+        0
+    ].cached_tokens
+
+
+def test_twelve_conversations_on_a_cache_for_four_lose_nothing(hybrid):
+    turns = take_turns(hybrid.engine(**ROOM_FOR_FOUR))
+    assert share_found(turns) == 1 and all(turn.reuse.from_host == turn.cached for turn in turns)
+    cold = hybrid.engine(enable_prefix_caching=False)
+    assert [turn.rounds for turn in turns[12:]] == [ask(cold, turn.prompt).rounds for turn in turns[12:]]
+
+
+@pytest.mark.parametrize("on_device", [True, False])
+@pytest.mark.parametrize("answer", [9, 10, 30])  # the state then covers 128, 129 and 149 tokens
+@pytest.mark.parametrize(("family", "speculation"), [("hybrid", "tree"), ("hybrid", "off"), ("llama", "tree")])
+def test_an_answer_is_not_prefilled_again(tiny, family, speculation, answer, on_device):
+    engine = tiny(family).engine(speculation=speculation, num_gpu_blocks_override=5, prefix_snapshots=2)
+    first = ask(engine, random_prompt(120), answer)
+    if not on_device:
+        ask(engine, random_prompt(300, seed=1))
+    prompt = first.prompt + first.answer + random_prompt(5)
+    turn, cold = ask(engine, prompt), ask(engine, prompt, cache_salt="cold")
+    assert turn.cached == (119 + answer if family == "hybrid" else 128)
+    assert turn.reuse.from_host == (0 if on_device else turn.cached)
+    assert (turn.answer, turn.rounds) == (greedy(tiny(family).oracle, prompt, 8), cold.rounds)
+
+
+def test_two_requests_can_go_on_from_one_answer(hybrid):
+    engine = hybrid.engine()
+    first = ask(engine, random_prompt(120), 30)
+    prompts = [first.prompt + first.answer + random_prompt(5, seed) for seed in range(2)]
+    requests = [Request(str(i), prompt, SamplingParams(max_tokens=1)) for i, prompt in enumerate(prompts)]
+    got = [(delta.cached_tokens, delta.token_ids) for (delta,) in deltas_of(engine, *requests)]
+    assert got == [(149, greedy(hybrid.oracle, prompt, 1)) for prompt in prompts]
+
+
+@pytest.mark.parametrize(("edited_at", "resumed_at"), [(100, 0), (4096, 4096), (9000, 8192), (12287, 8192)])
+def test_an_edit_in_a_long_history_costs_little_of_what_comes_before_it(hybrid, edited_at, resumed_at):
+    engine, history = simulated(hybrid, 220, 999, prefix_snapshots=2), random_prompt(14000)
+    cached(engine, history)
+    edited = [*history[:edited_at], 95 - history[edited_at], *history[edited_at + 1 :]]
+    (deltas,) = deltas_of(engine, Request("a", edited, SamplingParams(max_tokens=1)))
+    assert (deltas[0].cached_tokens, deltas[0].reuse.parted_at) == (resumed_at, edited_at // 64 * 64)
+
+
+@pytest.mark.parametrize("family", ["hybrid", "llama"])
+def test_short_requests_do_not_push_out_a_long_conversation_until_it_is_old(tiny, family, monkeypatch):
+    now = [0]
+    monkeypatch.setattr(cache.time, "time", lambda: now[0])
+    engine, long = simulated(tiny(family), 34, 40), random_prompt(2049)
+
+    def after_titles(first_seed):
+        for seed in range(first_seed, first_seed + 60):
+            cached(engine, random_prompt(129, seed))
+        return cached(engine, long)
+
+    cached(engine, long)
+    now[0] += 3 * HALF_LIFE_SECONDS
+    assert after_titles(1) == 2048
+    now[0] += 5 * HALF_LIFE_SECONDS
+    assert after_titles(100) == 0
+
+
+def test_old_turns_give_way_before_another_conversation_does(hybrid):
+    engine, other, history = simulated(hybrid, 45, 62, prefix_snapshots=2), random_prompt(641, 1), random_prompt(1281)
+    cached(engine, other)
+    for turn in range(20):
+        history += random_prompt(64, seed=turn + 2)
+        assert cached(engine, history) == (len(history) - 65 if turn else 0)
+    assert cached(engine, other) == 640
+
+
+def test_a_hybrid_prompt_too_long_for_the_tier_evicts_nothing(hybrid):
+    engine, kept = simulated(hybrid, 40, 20), random_prompt(641)
+    assert [cached(engine, prompt) for prompt in (kept, random_prompt(2500, 1), kept)] == [0, 0, 640]
+
+
+def test_streams_go_on_and_short_requests_pass_while_a_prefix_is_restored(hybrid):
+    engine, long = simulated(hybrid, 20, 999), random_prompt(641)
+    cached(engine, long)
+    cached(engine, random_prompt(1270, 1))
+    simulator = engine._executor
+    simulator.restored = lambda _: None
+    for name, prompt in (("long", long), ("short", [1, 2])):
+        engine.add(Request(name, prompt, SamplingParams(max_tokens=9, ignore_eos=True)))
+    meanwhile = [delta for _ in range(20) for delta in engine.step()]
+    assert {delta.request_id for delta in meanwhile} == {"short"} and meanwhile[-1].finish_reason
+    del simulator.restored
+    later = [delta for _ in range(99) for delta in engine.step()]
+    assert (later[0].cached_tokens, later[-1].finish_reason, engine.busy) == (640, "length", False)
+
+
+def test_a_prefix_is_not_searched_for_again_while_it_is_restored(hybrid, monkeypatch):
+    engine, long = simulated(hybrid, 20, 999), random_prompt(641)
+    cached(engine, long)
+    cached(engine, random_prompt(1270, 1))
+    engine._executor.restored = lambda _: None
+    engine.add(Request("long", long, SamplingParams()))
+    engine.step()
+    searches = []
+    monkeypatch.setattr(cache, "search", lambda *arguments: searches.append(arguments))
+    assert not engine.step() and engine.busy and not searches
+
+
+@pytest.mark.parametrize("buffer_bytes", [64, 1000, 5000, 2**20])
+def test_entries_come_back_whole_in_pieces_or_in_batches(monkeypatch, buffer_bytes):
+    """The tensors are strided, as a cache's are. A page has 1,536 bytes."""
+    for module in (lane, mover):
+        monkeypatch.setattr(module, "BUFFER_BYTES", buffer_bytes)
+    pages = [torch.randn(3, 5, 20, 3, 16, device=DEVICE).bfloat16().movedim(2, 0), torch.randn(20, 24, device=DEVICE)]
+    slots = [torch.randn(7, 2, 90, device=DEVICE).movedim(1, 0)]
+    moving = mover.Mover("rank0", pages, slots, torch.device(DEVICE), None)
+    saved = {f"page {number}": Spot(False, number) for number in range(10)} | {"snapshot": Spot(True, 0)}
+    moving.run([Save(name, spot, to_host=True, to_disk=False) for name, spot in saved.items()])
+    moving.run([Restore(1, {name: Spot(kind, 1 if kind else 19 - number) for name, (kind, number) in saved.items()})])
+    while (failed := moving.restored(1)) is None:
+        time.sleep(0.001)
+    assert not failed and all(torch.equal(tensor, tensor.flip(0)) for tensor in (*pages, *slots))
+
+
+def test_a_restore_that_hangs_stops_the_engine_and_names_the_setting(hybrid):
+    engine, long = simulated(hybrid, 20, 999, step_timeout=0.01), random_prompt(641)
+    cached(engine, long)
+    cached(engine, random_prompt(1270, 1))
+    engine._executor.restored = lambda _: None
+    with pytest.raises(TimeoutError, match="disk_cache_dir"):
+        cached(engine, long)
+
+
+@pytest.mark.parametrize(("taken_by_others", "held"), [(0, 50), (50, 30), (90, 0)])
+def test_auto_takes_half_of_the_container_and_leaves_a_fifth_free(tiny, monkeypatch, taken_by_others, held):
+    host = {}
+    free = lambda: (100 - taken_by_others - len(host)) * MIB  # noqa: E731
+    monkeypatch.setattr(lower, "container_memory", lambda: Memory(100 * MIB, free()))
+    engine = simulated(tiny("llama"), 20, "auto")
+    host = engine._executor.host
+    for seed in range(9):
+        cached(engine, random_prompt(641, seed))
+    assert len(host) == held
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        ("0::/a/b", {"a/b/memory.max": "max", "a/memory.max": "1000", "a/memory.current": "700"}),
+        ("0::/", {"memory.max": "1000", "memory.current": "900", "memory.stat": "anon 5\ninactive_file 200\n"}),
+        (
+            "4:memory:/not/mounted\n0::/",
+            {"memory/memory.limit_in_bytes": "1000", "memory/memory.usage_in_bytes": "700"},
+        ),
+    ],
+)
+def test_the_limit_is_that_of_the_container(tmp_path, monkeypatch, membership, files):
+    for name, text in (files | {"membership": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(host_memory, "_GROUPS", tmp_path)
+    monkeypatch.setattr(host_memory, "_MEMBERSHIP", tmp_path / "membership")
+    assert host_memory.container_memory() == (1000, 300)
+
+
+@pytest.mark.parametrize("size", [-1, float("nan"), "much", 10**6])
+def test_a_size_that_cannot_be_had_is_refused(hybrid, size):
+    with pytest.raises(ConfigError, match="host_cache_gb"):
+        hybrid.engine(host_cache_gb=size)

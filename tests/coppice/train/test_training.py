@@ -1,0 +1,139 @@
+"""`coppice train`, on the tiny hybrid. What it learns is what it saw: these test the plumbing."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from fastapi.testclient import TestClient
+from safetensors.torch import load_file
+
+from coppice import Request, SamplingParams, generate
+from coppice.cli import main
+from coppice.config import ServerConfig
+from coppice.text.conversation_log import ConversationLog
+from coppice.text.tokenizer import Tokenizer
+from coppice.train import trainer
+from coppice.train.conversations import read_conversations
+from serve_app.http.api import create_app
+from tests.checkpoints import ROOT, SMOL, greedy, random_prompt
+from tests.parity import write_prompts
+from tests.scripted import COMPLETIONS
+from tests.servers import InProcess, talking_hybrid
+
+PROMPTS = [random_prompt(6, seed) for seed in range(6)]
+SMALL = "--max-tokens 24 --layers 1 --batch-size 4 --anchors 8 --learning-rate 0.02 --head-rank 32 --temperatures 0"
+
+
+@pytest.fixture
+def command(hybrid, tmp_path):
+    def make(output, flags):
+        source = [] if "--conversations" in flags else ["--prompts", write_prompts(tmp_path / "p", PROMPTS)]
+        return [
+            "train",
+            "--model",
+            str(hybrid.folder),
+            *source,
+            "--output",
+            str(tmp_path / output),
+            *SMALL.split(),
+            *flags.split(),
+        ]
+
+    return make
+
+
+def tokens_per_round(hybrid, drafter):
+    engine = hybrid.engine(drafter=str(drafter), speculation="chain")
+    done = generate(engine, PROMPTS, SamplingParams(max_tokens=24), 4)
+    return 23 * len(PROMPTS) / sum(len(d.tokens_per_round) for d in done)
+
+
+def weights(folder):
+    return load_file(folder / "model.safetensors") | load_file(folder / "head/model.safetensors")
+
+
+def test_a_trained_drafter_is_accepted_and_nothing_is_overwritten(hybrid, command, tmp_path, capsys):
+    output = tmp_path / "out"
+    assert main(command("out", "--taps 0,9")) == 2 and "[0, 9]" in capsys.readouterr().err
+    assert main(command("out", "--taps 0,3 --steps 120 --storage int8 --head none --device cpu")) == 0
+    learnt = tokens_per_round(hybrid, output)
+    assert learnt > 3 * tokens_per_round(hybrid, hybrid.drafter)
+    assert main(command("out", "")) == 2 and "already holds" in capsys.readouterr().err
+
+    assert main(command("more", f"--drafter {output} --steps 2 --learning-rate 1e-5 --head none --device cpu")) == 0
+    assert tokens_per_round(hybrid, tmp_path / "more") > 0.9 * learnt
+
+    (output / "model.safetensors").unlink()
+    answers = (output / "training/answers-0.safetensors").stat().st_mtime_ns
+    assert main(command("out", "--steps 1 --quantization fp8")) == 0
+    assert (output / "training/answers-0.safetensors").stat().st_mtime_ns == answers
+    released = {name for name in load_file(hybrid.drafter / "model.safetensors") if not name.startswith("layers.1.")}
+    assert set(load_file(output / "model.safetensors")) == released
+
+
+def test_a_head_learns_from_a_servers_log_and_leaves_its_drafter_as_it_was(hybrid, command, tmp_path):
+    model, log = talking_hybrid(tmp_path), tmp_path / "log"
+    config = ServerConfig(model=str(model.folder), log_conversations=str(log))
+    with TestClient(create_app(config, InProcess(model.engine()))) as client:
+        for prompt in PROMPTS:
+            client.post(COMPLETIONS, json={"prompt": prompt, "temperature": 0, "max_tokens": 24}).raise_for_status()
+            with log.open("a") as file:  # as a kill leaves it
+                file.write('{"coppice_log_version":1,"prompt_tok')
+    logged = [answer.tokens.tolist() for (answer,) in read_conversations(config.model, [log], 999)]
+    assert logged == [prompt + greedy(hybrid.oracle, prompt, 24) for prompt in PROMPTS]
+    assert main(command("out", f"--conversations {log} --drafter {hybrid.drafter} --freeze-drafter --steps 100")) == 0
+    assert (tmp_path / "out/model.safetensors").read_bytes() == (hybrid.drafter / "model.safetensors").read_bytes()
+    assert tokens_per_round(hybrid, tmp_path / "out") > 1.2 * tokens_per_round(hybrid, hybrid.drafter)
+
+
+@pytest.mark.parametrize("change", [{"coppice_log_version": 2}, {"output_token_ids": ["a"]}, {"temperature": None}])
+def test_a_log_line_of_another_form_is_named(command, tmp_path, capsys, change):
+    ConversationLog(str(log := tmp_path / "log")).write(Request("a", [1, 2], SamplingParams(seed=1)), [3, 4])
+    log.write_text(log.read_text() + json.dumps(json.loads(log.read_text()) | change))
+    assert main(command("out", f"--conversations {log}")) == 2
+    assert f"{log}, line 2: not a record of coppice_log_version 1" in capsys.readouterr().err
+
+
+def test_every_assistant_turn_of_a_conversation_is_an_answer(tmp_path):
+    turns = [
+        {"role": role, "content": text}
+        for role, text in zip(["user", "assistant"] * 2, ["a", "One.", "b", "Two."], strict=True)
+    ]
+    (tmp_path / "c.json").write_text(json.dumps([{"messages": turns}]))
+    (answers,) = read_conversations(SMOL, [tmp_path / "c.json"], 999)
+    assert [Tokenizer(SMOL).decode(a.tokens[a.prompt_length :].tolist()).strip() for a in answers] == ["One.", "Two."]
+
+
+def test_a_killed_run_resumes_to_the_same_weights(command, tmp_path, monkeypatch, capsys):
+    flags, take_step, steps = "--steps 6 --checkpoint-minutes 1e-9 --temperatures 0,0.7", trainer.Trainer._take_step, []
+    assert main(command("whole", flags)) == 0
+
+    def dying(self, pool):
+        steps.append(self.step)
+        if len(steps) == 4:
+            raise KeyboardInterrupt
+        return take_step(self, pool)
+
+    monkeypatch.setattr(trainer.Trainer, "_take_step", dying)
+    assert main(command("parts", flags)) == 130
+    assert main(command("parts", f"{flags} --layers 2")) == 2 and "cannot be resumed" in capsys.readouterr().err
+    assert main(command("parts", flags)) == 0 and steps == [0, 1, 2, 3, 3, 4, 5]
+    torch.testing.assert_close(weights(tmp_path / "parts"), weights(tmp_path / "whole"), atol=2e-3, rtol=0)
+
+
+@pytest.mark.slow
+def test_two_ray_train_workers_match_one(command, tmp_path):
+    flags = "--steps 4 --device cpu"
+    assert main(command("one", f"{flags} --accumulate 2")) == main(command("half", f"{flags} --batch-size 2")) == 0
+    done = subprocess.run(
+        [sys.executable, "-m", "coppice", *command("two", f"{flags} --workers 2")],
+        capture_output=True,
+        text=True,
+        cwd=ROOT,
+    )
+    assert done.returncode == 0, done.stderr
+    one, two, half = (weights(tmp_path / name) for name in ("one", "two", "half"))
+    torch.testing.assert_close(two, one, atol=1e-3, rtol=0.01)
+    assert (half["up"] - one["up"]).abs().max() > 5e-3

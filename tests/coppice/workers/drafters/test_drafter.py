@@ -1,0 +1,69 @@
+"""The drafter's logits, which correct text says nothing about."""
+
+import numpy as np
+import pytest
+import torch
+
+from coppice.models.decoder import Target
+from coppice.models.dflash import DFlash
+from coppice.models.shards import Ranks
+from coppice.pair import resolve
+from coppice.train.answers import Answer
+from coppice.train.blocks import draft_blocks, make_blocks, tap
+from coppice.workers.group import Workers
+from coppice_kernels import reference
+from tests.checkpoints import DEVICE, greedy, random_prompt, save_drafter
+from tests.coppice.workers.drafters.by_hand import TAPS, hidden_by_hand, run
+from tests.oracle import OracleWorkers
+
+# Config overrides, and the (window, causal) that they must give the two layers.
+VARIANTS = {
+    "sliding then full": ({}, [(24, True), (None, False)]),
+    "window inside the block": ({"sliding_window": 5}, [(5, True), (None, False)]),
+    "is_causal false": ({"is_causal": False, "sliding_window": 9}, [(9, False), (None, False)]),
+    "causal": ({"dflash_config": TAPS | {"causal": True}}, [(24, True), (None, True)]),
+    "use_swa": (
+        {"layer_types": ["full_attention"] * 2, "dflash_config": TAPS | {"use_swa": True, "swa_window_size": 30}},
+        [(30, False), (30, False)],
+    ),
+}
+
+
+@torch.no_grad()
+def by_hand(oracle, folder, text, layers):
+    return oracle.lm_head(hidden_by_hand(oracle, folder, text, layers))[1:]
+
+
+def logits_after(workers, prompt, count):
+    text, slots = run(workers, prompt, count)
+    return text, workers.drafter.logits(slots).cpu()
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("length", [3, 150])
+def test_serving_and_training_match_an_explicit_mask(hybrid, tmp_path, variant, length):
+    overrides, layers = VARIANTS[variant]
+    pair = resolve(
+        hybrid.config(drafter=str(save_drafter(tmp_path, **overrides)), max_num_batched_tokens=40, max_num_seqs=1)
+    )
+    text, served = logits_after(Workers.load(pair), random_prompt(length), 9)
+    wanted = by_hand(hybrid.oracle, tmp_path, text, layers)
+    torch.testing.assert_close(served, wanted, atol=2e-4, rtol=0)
+
+    device = torch.device(DEVICE)
+    target = Target(pair.target_weights(device, torch.float32), pair.target, Ranks())
+    drafter = DFlash(pair.drafter_weights(device, torch.float32), pair.drafter)
+    answers = [Answer(np.array(random_prompt(20)), 1), Answer(np.array(text + random_prompt(7)), 1)]
+    blocks = make_blocks(answers, np.array([[2, 9], [len(text) - 1, len(text) - 3]]), pair.drafter, device)
+    hidden = draft_blocks(drafter, target, tap(target, answers, pair.taps), blocks).unflatten(0, (2, 2))
+    torch.testing.assert_close(target.vocabulary.logits(reference, hidden[1, 0]).cpu(), wanted, atol=2e-4, rtol=0)
+    assert blocks.labels[2].tolist() == random_prompt(7) + [-1] * 8
+
+
+@pytest.mark.parametrize("nodes", [1, 40])
+def test_context_is_right_after_long_paths_and_after_rounds_with_no_draft(hybrid, nodes):
+    prompt = random_prompt(50)
+    workers = OracleWorkers.load(resolve(hybrid.config(tree_nodes=nodes, max_num_seqs=1)))
+    text, served = logits_after(workers.know([prompt + greedy(hybrid.oracle, prompt, 40)]), prompt, 40)
+    wanted = by_hand(hybrid.oracle, hybrid.drafter, text, VARIANTS["sliding then full"][1])
+    torch.testing.assert_close(served, wanted, atol=2e-4, rtol=0)

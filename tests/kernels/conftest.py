@@ -1,0 +1,10 @@
+import random
+
+import pytest
+import torch
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+    random.seed(0)

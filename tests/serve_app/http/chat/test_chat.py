@@ -1,0 +1,346 @@
+"""Reasoning, tools and grammars through the routes, with templates of both forms: our own, and Qwen's."""
+
+import json
+import random
+from typing import NamedTuple
+
+import anthropic.types
+import jsonschema
+import numpy as np
+import openai.types.responses
+import pytest
+from pydantic import TypeAdapter
+
+from coppice.grammar import Constraint, vocabulary
+from tests import scripted
+from tests.checkpoints import SMOL, shared
+from tests.scripted import ARGUMENTS, CHAT, EOS, HELLO, MESSAGES, RESPONSES, SAVE, VOCABULARY, call, events
+
+TOOLS = {"tools": [{"type": "function", "function": SAVE}]}
+FLAT_TOOLS = {"tools": [{"type": "function", **SAVE}]}
+CLIENT_TOOLS = {"tools": [{"name": "save", "description": SAVE["description"], "input_schema": SAVE["parameters"]}]}
+THINKING = {"thinking": {"type": "adaptive"}}
+PLAIN = {"chat_template_kwargs": {"enable_thinking": False}}
+OK = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"], "additionalProperties": False}
+SCHEMA = {"response_format": {"type": "json_schema", "json_schema": {"name": "ok", "schema": OK}}}
+SECOND = ARGUMENTS | {"path": "b.txt"}
+
+
+class Served(NamedTuple):
+    script: scripted.Script
+    client: object
+    form: str
+
+    def thought(self, text):
+        return ("<think>\n" if self.form == "json" else "") + text
+
+    def answer(self, text, **fields):
+        return scripted.answer(self.script, self.client, text, **fields)
+
+    def request(self, route=CHAT, **fields):
+        reply = self.client.post(route, json=({} if route == RESPONSES else HELLO) | fields)
+        assert reply.status_code == 200, reply.text
+        return self.script.requests[-1]
+
+    def constraint(self, **fields):
+        sampling = self.request(**fields).sampling
+        tokens = vocabulary(self.script.model, VOCABULARY, (EOS,))
+        return Constraint(tokens, sampling.grammar, sampling.reasoning_end, sampling.thinking_token_budget)
+
+    def allows(self, text, **fields):
+        constraint = self.constraint(**fields)
+        for token in [*self.script.tokenizer.encode(text), EOS]:
+            if not allowed(constraint)[token]:
+                return False
+            constraint.advance([token])
+        return True
+
+
+def allowed(constraint):
+    mask = np.full((1, VOCABULARY // 32), -1, np.int32)
+    constraint.fill(mask, [0], [0])
+    return np.unpackbits(mask.view(np.uint8), bitorder="little")
+
+
+@pytest.fixture(scope="module")
+def tagged(tmp_path_factory):
+    return scripted.with_tags(tmp_path_factory.mktemp("tagged"))
+
+
+@pytest.fixture(scope="module", params=["xml", "json", "Qwen3", "Qwen3.5", "Qwen3.6"])
+def server(request, tagged):
+    """With our templates a tag is several tokens, and with Qwen's it is one."""
+    own = scripted.TEMPLATES.get(request.param)
+    template = own or shared(f"models/Qwen--{request.param}.chat_template.jinja")
+    with scripted.serving(SMOL if own else tagged, chat_template=str(template)) as pair:
+        yield Served(*pair, "json" if request.param in ("json", "Qwen3") else "xml")
+
+
+@pytest.fixture
+def chat(server):
+    server.script.reset()
+    return server
+
+
+def test_the_closing_tag_is_in_neither_reasoning_nor_content(chat):
+    found = chat.answer(chat.thought("hmm\n</think>\n\nYes"), stop=["NEVER-APPEARS-HERE", "k>\n\nNo"])
+    assert (found.reasoning, found.content, found.finish_reason) == ("hmm", "Yes", "stop")
+    counted = chat.client.post(CHAT, json=HELLO).json()["usage"]["completion_tokens_details"]["reasoning_tokens"]
+    assert 0 < counted <= found.tokens - 2
+
+
+@pytest.mark.parametrize("fields", [PLAIN, {"reasoning_effort": "none"}])
+def test_with_thinking_off_all_is_content(chat, fields):
+    older = [*HELLO["messages"], {"role": "assistant", "content": "<think>\nold"}, *HELLO["messages"]]
+    for messages in (HELLO["messages"], older):
+        found = chat.answer("Paris", messages=messages, runs=(1,), **fields)
+        assert (found.reasoning, found.content) == ("", "Paris") and chat.script.prompt.endswith("</think>\n\n")
+
+
+def test_a_budget_or_a_grammar_starts_inside_reasoning(chat):
+    for fields, budget in (({"thinking_token_budget": 5}, 5), ({"reasoning_effort": "low"}, 2048), (SCHEMA, None)):
+        request = chat.request(**fields)
+        assert (request.sampling.reasoning_end, request.sampling.thinking_token_budget) == ("</think>", budget)
+        header = chat.script.tokenizer.decode(request.prompt_token_ids[request.stable_tokens :], special=True)
+        assert header == "<|im_start|>assistant\n<think>\n"
+        assert not chat.request(**fields, **PLAIN).sampling.reasoning_end
+    enabled = {"thinking": {"type": "enabled", "budget_tokens": 9}}
+    assert chat.request(MESSAGES, **enabled).sampling.thinking_token_budget == 9
+    assert chat.answer("hmm</think>\n\nYes", thinking_token_budget=2, runs=(1,))[::3] == ("Yes", "hmm")
+
+
+def test_parallel_calls_arrive_whole(chat):
+    text = chat.thought(f"go\n</think>\n\nSaving.\n\n{call(chat.form)}\n{call(chat.form, SECOND)}\n")
+    found = chat.answer(text, **TOOLS)
+    assert (found.reasoning, found.content, found.finish_reason) == ("go", "Saving.", "tool_calls")
+    assert [name for name, _ in found.calls] == ["save"] * 2 and found.arguments == [ARGUMENTS, SECOND]
+    single = chat.answer(text, parallel_tool_calls=False, runs=(1, 999), **TOOLS)
+    assert (single.arguments, single.finish_reason) == ([ARGUMENTS], "tool_calls")
+    chat.script.run = 1
+    chunks = events(chat.client.post(CHAT, json=HELLO | TOOLS | {"stream": True}))
+    assert sum("tool_calls" in chunk["choices"][0]["delta"] for chunk in chunks) > 10  # as they are written
+
+
+def test_strings_stay_strings(chat):
+    for body in ("false", "null", '{"a":1}', "  if a:\n    b"):
+        sent = {"path": "007", "body": body, "mode": 420}
+        assert chat.answer(call(chat.form, sent), runs=(1, 999), **TOOLS, **PLAIN).arguments == [sent]
+
+
+def test_a_cut_off_call_is_never_reported_as_finished(chat):
+    text, fields = call(chat.form), TOOLS | PLAIN
+    ((_, complete),) = chat.answer(text, runs=(1,), **fields).calls
+    tokens = chat.script.tokenizer.encode(text)
+    for cap in range(1, len(tokens) + 1):
+        found = chat.answer(text, max_tokens=cap, runs=(3,), **fields)
+        written, seen = "".join(text for _, text in found.calls), chat.script.tokenizer.decode(tokens[:cap])
+        assert (found.finish_reason, found.content) == ("length", "") and complete.startswith(written)
+        assert (written == complete) == ("</function>" in seen or "420}" in seen)
+    assert chat.answer(text, stop="txt", runs=(1,), **fields).finish_reason == "stop"
+
+
+def test_a_call_inside_reasoning_counts_only_if_no_answer_follows(chat):
+    made = call(chat.form)
+    for ending in ("", "\n</think>\n"):
+        found = chat.answer(chat.thought(f"go{made}{ending}"), **TOOLS)
+        assert (found.reasoning, found.arguments, found.finish_reason) == ("go", [ARGUMENTS], "tool_calls")
+    for musing in ("maybe <tool_call> helps", f"maybe {made} helps", f"like {made[:40]}?"):
+        found = chat.answer(chat.thought(f"{musing}</think>No."), runs=(1, 999), **TOOLS)
+        assert (found.reasoning, found.content, found.calls) == (musing, "No.", ())
+    found = chat.answer(chat.thought(f"{made}</think>{call(chat.form, SECOND)}"), runs=(1,), **TOOLS)
+    assert (found.reasoning, found.arguments) == (made, [SECOND])
+
+
+def test_tool_choice_none_keeps_the_prompt_and_makes_no_call(chat):
+    prompt = chat.request(**TOOLS, **PLAIN).prompt_token_ids
+    assert not chat.answer(call(chat.form), tool_choice="none", runs=(1,), **TOOLS, **PLAIN).calls
+    request, tag = chat.script.requests[-1], chat.script.tokenizer.added_id("<tool_call>")
+    assert (request.prompt_token_ids, request.sampling.logit_bias) == (prompt, {tag: -100} if tag else {})
+
+
+def test_instructions_are_kept_wherever_they_come(chat):
+    def prompt(*roles):
+        chat.request(messages=[{"role": role, "content": f"text {i}"} for i, role in enumerate(roles)])
+        places = [chat.script.prompt.index(f"text {i}") for i in range(len(roles))]
+        assert places == sorted(places)
+        return chat.script.requests[-1]
+
+    if chat.form == "xml":
+        refused = chat.client.post(CHAT, json={"messages": [{"role": "system", "content": "hi"}]})
+        assert refused.status_code == 400 and "No user query" in refused.json()["error"]["message"]
+    prompt("developer", "developer", "user")
+    first, later = prompt("system", "user"), prompt("system", "user", "system", "user")
+    assert later.prompt_token_ids[: first.stable_tokens] == first.prompt_token_ids[: first.stable_tokens]
+
+
+def test_the_three_apis_give_one_prompt_for_one_history(chat):
+    text = json.dumps(ARGUMENTS)
+    made = {"id": "c", "type": "function", "function": {"name": "save", "arguments": text}}
+    messages = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": [{"type": "text", "text": "hi"}]},
+        {"role": "assistant", "content": None, "reasoning": "hmm", "tool_calls": [made]},
+        {"role": "tool", "tool_call_id": "c", "content": "saved"},
+    ]
+    items = [
+        {"role": "user", "content": [{"type": "input_text", "text": "hi"}]},
+        {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "hmm"}]},
+        {"type": "function_call", "call_id": "c", "name": "save", "arguments": text},
+        {"type": "function_call_output", "call_id": "c", "output": "saved"},
+    ]
+    blocks = [
+        {"type": "thinking", "thinking": "hmm"},
+        {"type": "tool_use", "id": "c", "name": "save", "input": ARGUMENTS},
+    ]
+    turns = [
+        {"role": "user", "content": "hi"},
+        {"role": "assistant", "content": blocks},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c", "content": "saved"}]},
+    ]
+    system = [{"type": "text", "text": "x-anthropic-billing-header: cch=1"}, {"type": "text", "text": "Be brief."}]
+    wanted = chat.request(messages=messages, **TOOLS).prompt_token_ids
+    assert f"hmm\n</think>\n\n{call(chat.form)}" in chat.script.prompt
+    assert chat.request(RESPONSES, input=items, instructions="Be brief.", **FLAT_TOOLS).prompt_token_ids == wanted
+    body = {"messages": turns, "system": system} | CLIENT_TOOLS | THINKING
+    assert chat.request(MESSAGES, **body).prompt_token_ids == wanted
+    assert chat.client.post(f"{MESSAGES}/count_tokens", json=body).json() == {"input_tokens": len(wanted)}
+    made["function"]["arguments"] = '{"path": "cut-off-here'
+    chat.request(messages=messages, **TOOLS)
+    assert "cut-off-here" in chat.script.prompt
+
+
+def test_a_begun_answer_is_continued(chat):
+    messages = [*HELLO["messages"], {"role": "assistant", "content": "It is"}]
+    chat.request(MESSAGES, messages=messages)
+    assert chat.script.prompt.endswith("It is")
+    assert chat.answer(" so.", messages=messages, continue_final_message=True, runs=(1,))[::3] == (" so.", "")
+
+
+@pytest.mark.parametrize("cut", [False, True])
+def test_responses_and_messages_fit_their_clients_types(chat, cut):
+    chat.script.text = chat.thought(f"go\n</think>\n\nSaving.\n{call(chat.form)}\n{call(chat.form, SECOND)}")
+    cap = len(chat.script.tokenizer.encode(chat.script.text.partition("b.txt")[0])) + 1 if cut else 999
+
+    body = {"input": "hi", "max_output_tokens": cap} | FLAT_TOOLS
+    stream = events(chat.client.post(RESPONSES, json=body | {"stream": True}))
+    checked = list(map(TypeAdapter(openai.types.responses.ResponseStreamEvent).validate_python, stream))
+    assert [event.sequence_number for event in checked] == list(range(len(checked)))
+    assert [e["item"] for e in stream if e["type"] == "response.output_item.done"] == stream[-1]["response"]["output"]
+    for reply in (stream[-1]["response"], chat.client.post(RESPONSES, json=body).json()):
+        thought, said, first, second = (response := openai.types.responses.Response(**reply)).output
+        assert (thought.content[0].text, said.content[0].text, json.loads(first.arguments)) == (
+            "go",
+            "Saving.",
+            ARGUMENTS,
+        )
+        assert (first.status, second.status, response.status) == (
+            "completed",
+            *["incomplete" if cut else "completed"] * 2,
+        )
+        assert "".join(e["delta"] for e in stream if "delta" in e and e["output_index"] == 3) == second.arguments
+
+    body = HELLO | CLIENT_TOOLS | THINKING | {"max_tokens": cap}
+    stream = events(chat.client.post(MESSAGES, json=body | {"stream": True}))
+    checked = list(map(TypeAdapter(anthropic.types.RawMessageStreamEvent).validate_python, stream))
+    edges = [(e.type.removeprefix("content_block_"), e.index) for e in checked[1:-2] if "delta" not in e.type]
+    assert edges == [(edge, index) for index in range(4) for edge in ("start", "stop")]
+    thought, said, first, second = (
+        message := anthropic.types.Message(**chat.client.post(MESSAGES, json=body).json())
+    ).content
+    assert (thought.thinking, said.text, first.input, second.input) == (
+        "go",
+        "Saving.",
+        ARGUMENTS,
+        {} if cut else SECOND,
+    )
+    assert message.stop_reason == checked[-2].delta.stop_reason == ("max_tokens" if cut else "tool_use")
+
+
+def test_messages_name_the_stop_sequence_and_refuse_an_image_with_no_source(chat):
+    chat.script.text = "a; b"
+    reply = chat.client.post(MESSAGES, json=HELLO | {"stop_sequences": ["x", ";"]}).json()
+    assert (reply["content"][0]["text"], reply["stop_reason"], reply["stop_sequence"]) == ("a", "stop_sequence", ";")
+    image = {"type": "image", "source": {}}
+    for block in (image, {"type": "tool_result", "tool_use_id": "c", "content": [image]}):
+        reply = chat.client.post(MESSAGES, json={"messages": [{"role": "user", "content": [block]}]})
+        assert reply.status_code == 400 and "'image'" in reply.json()["error"]["message"]
+
+
+def test_a_schema_binds_right_after_reasoning_and_bounds_whitespace(chat):
+    assert chat.allows('any {text}\n</think>\n\n{\n  "ok": true\n}', **SCHEMA)
+    for answer in ('Sure! {"ok": true}', '{"ok": 1}', "", "\n" * 9 + '{"ok": true}', "{" + " \n" * 50 + '"ok": true}'):
+        assert not chat.allows(f"hmm</think>{answer}", **SCHEMA)
+    objects = {"response_format": {"type": "json_object"}} | PLAIN
+    assert chat.allows('{"a": [1]}', **objects) and not chat.allows("[1]", **objects)
+
+
+def test_tool_choice_allows_just_what_it_asks_for(chat):
+    one, other, wrong = call(chat.form), call(chat.form, {}, "rest"), call(chat.form, ARGUMENTS | {"mode": "x"})
+    texts = {
+        "one": one,
+        "two": f"{one}\n{other}",
+        "other": other,
+        "wrong": wrong,
+        "short": call(chat.form, {"path": "a"}),
+    }
+    texts |= {"talk": "No <b>.", "both": f"Saving.\n\n{one}", "json": '{"ok": true}'}
+    tools = [*TOOLS["tools"], {"type": "function", "function": {"name": "rest"}}]
+    strict = [{"function": tool["function"] | {"strict": True}} for tool in tools]
+    for fields, wanted in (
+        ({"tool_choice": "required"}, "one two other"),
+        ({"tool_choice": "required", "parallel_tool_calls": False}, "one other"),
+        ({"tool_choice": {"type": "function", "function": {"name": "save"}}}, "one"),
+        (SCHEMA, "one two other json"),
+        ({"tools": strict}, "one two other talk both json"),
+    ):
+        fields = {"tools": tools} | fields
+        assert [name for name, text in texts.items() if chat.allows(text, **fields, **PLAIN)] == wanted.split()
+        assert chat.allows(f"hmm\n</think>\n\n{one}", **fields)
+    assert chat.request(tools=tools).sampling.grammar is None
+
+
+def test_no_schema_however_wrong_is_a_server_error(chat):
+    rng, keys = (
+        random.Random(0),
+        ["type", "enum", "const", "$ref", "allOf", "anyOf", "properties", "required", "items", "pattern", "maxLength"],
+    )
+
+    def junk(depth):
+        if depth and rng.random() < 0.7:
+            return {key: junk(depth - 1) for key in rng.sample(keys, 2)} if rng.random() < 0.7 else [junk(depth - 1)]
+        return rng.choice(["string", "object", "#", "#/properties/a", "(/\n", "", -1, 1.5, None, True, [], {}])
+
+    chat.script.text, chat.script.run, statuses = call(chat.form, {"a": "1"}), 999, set()
+    for _ in range(40):
+        tools = [{"function": {"name": "save", "parameters": {"properties": {"a": junk(3)}}}}]
+        statuses.add(
+            chat.client.post(CHAT, json=HELLO | PLAIN | {"tools": tools, "tool_choice": "required"}).status_code
+        )
+    assert statuses == {200, 400}
+
+
+def test_whatever_a_required_call_allows_is_parsed_to_valid_arguments(chat):
+    point = {"type": "object", "properties": {"x": {"type": "boolean"}}, "additionalProperties": False}
+    fields = {
+        "text": {"type": "string", "maxLength": 9},
+        "code": {"type": "string", "pattern": r"^[a-c]\d/$"},
+        "unit": {"enum": ["C", "12", "", None, 7]},
+        "count": {"type": ["integer", "null"], "minimum": 0, "maximum": 99},
+        "either": {"anyOf": [{"type": "string", "pattern": "^x{1,3}$"}, {"type": "boolean"}]},
+        "points": {"type": "array", "items": {"$ref": "#/$defs/point"}, "maxItems": 2},
+        "both": {"allOf": [{"$ref": "#/$defs/point"}, {"required": ["x"]}]},
+        "again": {"$ref": "#/properties/count"},
+    }
+    schema = {"type": "object", "properties": fields, "required": ["text", "points"], "$defs": {"point": point}}
+    named = {"type": "function", "function": {"name": "f"}}
+    body = {"tools": [{"function": {"name": "f", "parameters": schema}}], "tool_choice": named} | PLAIN
+    rng, seen = random.Random(0), set()
+    for _ in range(5):
+        constraint, tokens = chat.constraint(**body), []
+        while EOS not in tokens:
+            tokens.append(int(rng.choice(np.flatnonzero(allowed(constraint)))))
+            assert constraint.advance(tokens[-1:]) and len(tokens) < 900
+        (found,) = chat.answer(chat.script.tokenizer.decode(tokens), runs=(7,), **body).arguments
+        jsonschema.validate(found, schema)
+        seen |= set(found)
+    assert len(seen) > 4
