@@ -1,6 +1,6 @@
 """Speculation against plain decoding on one engine: where they part, and whether rounding can explain it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from ..engine.engine import Engine
@@ -23,15 +23,13 @@ class Verdict:
 
 
 def judge(
-    prompt: list[int], engine: Engine, speculative: list[int], max_tokens: int, tolerance: float | None
+    prompt: list[int], engine: Engine, speculative: list[int], sampling: SamplingParams, tolerance: float | None
 ) -> Verdict:
     """Decodes plainly, and only as far as the first difference. The engine must be idle.
 
     With no `tolerance`, even an exact tie is a fault.
     """
-    sampling = SamplingParams(
-        max_tokens=max_tokens, tree_nodes=1, logprobs=min(MOST_LOGPROBS, engine.limits.vocab_size)
-    )
+    sampling = replace(sampling, tree_nodes=1, logprobs=min(MOST_LOGPROBS, engine.limits.vocab_size))
     engine.add(Request("plain", prompt, sampling))
     agreed = 0
     try:

@@ -1,11 +1,11 @@
-"""Check that speculation gives the tokens of plain greedy decoding. A fault ends it with status 1."""
+"""Check that speculation gives the tokens of plain decoding. A fault ends it with status 1."""
 
 import argparse
 import json
 import logging
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
 
@@ -32,6 +32,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--max-tokens", type=int, default=256, help="for each answer (default 256)")
     add("--concurrency", type=int, default=1, help="speculative answers in progress at once (default 1)")
     add("--tolerance", type=float, help="the largest logit gap of a near-tie; by default it follows the dtype")
+    add("--temperature", type=float, default=0, help="with --exact, compare seeded samples (default 0: greedy)")
+    add("--top-p", type=float, default=1, help="for those samples (default 1)")
     add("--json", action="store_true", help="print one JSON object")
     EngineConfig.add_flags(parser)
     # Unlike a server's: `auto` could stop drafting, and with a prefix cache one answer would build on the other's.
@@ -64,7 +66,9 @@ def run(flags: argparse.Namespace) -> int:
         raise ConfigError(f"concurrency is {flags.concurrency}; it must be at least 1")
     flags.max_num_seqs = getattr(flags, "max_num_seqs", flags.concurrency)
     config = EngineConfig.from_flags(flags)
-    sampling = SamplingParams(max_tokens=flags.max_tokens)
+    sampling = SamplingParams(max_tokens=flags.max_tokens, temperature=flags.temperature, top_p=flags.top_p)
+    if sampling.temperature and not config.exact:
+        raise ConfigError("temperature is given, and only greedy near-ties can be told from faults; add --exact")
     if not method_of(config).drafts or config.tree_nodes == 1:
         raise ConfigError("speculation is off, which leaves nothing to compare; drop that flag, or raise tree_nodes")
     pair = resolve(config)
@@ -89,9 +93,10 @@ def run(flags: argparse.Namespace) -> int:
             except RequestError as error:
                 raise ConfigError(f"{prompt.origin}: {error}") from None
         log.info("answering %d prompts with speculation, then plainly", len(prompts))
-        answers = list(generate(engine, (prompt.token_ids for prompt in prompts), sampling, flags.concurrency))
-        for prompt, answer in zip(prompts, answers, strict=True):
-            verdict = judge(prompt.token_ids, engine, answer.token_ids, flags.max_tokens, tolerance)
+        seeded = [replace(sampling, seed=seed) for seed in range(len(prompts))]
+        answers = list(generate(engine, [prompt.token_ids for prompt in prompts], seeded, flags.concurrency))
+        for prompt, answer, its_sampling in zip(prompts, answers, seeded, strict=True):
+            verdict = judge(prompt.token_ids, engine, answer.token_ids, its_sampling, tolerance)
             verdicts.append(verdict)
             if verdict.label != "same" and not flags.json:
                 print(f"{prompt.origin}: {_describe(verdict, show)}", flush=True)

@@ -7,8 +7,6 @@ first, and then take turns. Tokens a round leave out each answer's first token, 
 second count the time of prefills.
 """
 
-import argparse
-import json
 import os
 import tempfile
 import time
@@ -19,8 +17,7 @@ from pathlib import Path
 
 from coppice import Engine, EngineConfig, SamplingParams, generate
 from coppice.config import DEFAULT_MODEL
-from coppice.text.prompts import read_prompts
-from coppice.text.tokenizer import Tokenizer
+from scripts.bench.harness import Parser, prompts_of, report
 from scripts.bench.learning import without_head
 
 MAX_TOKENS = 256
@@ -86,11 +83,11 @@ def compare(engines: dict[str, Answerer], sets: list[list[list[int]]]) -> None:
                 "tokens_per_second": round(tokens / (time.perf_counter() - began)),
                 "tokens_per_round": round((tokens - len(prompts)) / rounds, 2),
             }
-            print(json.dumps({"engine": name, "streams": streams, "tokens": tokens, **figures}), flush=True)
+            report(engine=name, streams=streams, tokens=tokens, **figures)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = Parser(__doc__)
     parser.add_argument("files", nargs="+", type=Path)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--drafter", help="by default the bundled one")
@@ -113,8 +110,7 @@ def main() -> None:
         }
     if flags.learned:
         engines["Coppice, default, after learning"] = coppice(replace(config, drafter=flags.learned))
-    tokenizer = Tokenizer(flags.model)
-    compare(engines, [[one.token_ids for one in read_prompts(file, lambda: tokenizer)] for file in flags.files])
+    compare(engines, [prompts_of(file, config) for file in flags.files])
 
 
 if __name__ == "__main__":

@@ -7,9 +7,6 @@ replayed over the answers, starting each file with nothing learnt. The first pro
 whose rounds must be the replay's. Engine flags pass through. The prompts in edits.jsonl are model-written.
 """
 
-import argparse
-import gc
-import json
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -20,9 +17,8 @@ from coppice.bench.replay import Reading, before_loop, read, replay
 from coppice.engine.executor import LocalExecutor
 from coppice.pair import Pair, resolve
 from coppice.speculation import Speculation
-from coppice.text.prompts import read_prompts
-from coppice.text.tokenizer import Tokenizer
 from coppice.workers.group import Workers
+from scripts.bench.harness import Parser, free_memory, prompts_of, report
 
 STREAMS = 20
 Answered = tuple[list[int], list[int], SamplingParams]  # a prompt, its answer, and how that was drawn
@@ -67,12 +63,11 @@ def engine_rounds(pair: Pair, answered: list[Answered]) -> list[list[int]]:
 
 def measure(path: Path, config: EngineConfig, sampling: SamplingParams, checked: int) -> bool:
     """Prints a line for each variant. Returns whether the engine agreed with the replay."""
-    prompts = [prompt.token_ids for prompt in read_prompts(path, lambda: Tokenizer(config.model_source))]
-    answered = answer(config, prompts, sampling)
+    answered = answer(config, prompts_of(path, config), sampling)
     readings: list[Reading] = []
     agreed = True
     for name, pair in variants(config).items():
-        gc.collect()  # those of earlier variants
+        free_memory()
         workers = LocalExecutor(Workers.load(pair)).workers
         assert workers.drafter
         readings = readings or [read(workers.target, *one) for one in answered]
@@ -89,22 +84,19 @@ def measure(path: Path, config: EngineConfig, sampling: SamplingParams, checked:
             "median_prompt": round(median(map(mean, rounds)), 2),
             "engine_agrees": same if checked else None,
         }
-        print(json.dumps(figures), flush=True)
+        report(**figures)
     return agreed
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = Parser(__doc__)
     parser.add_argument("files", nargs="+", type=Path)
     parser.add_argument("--max-tokens", type=int, default=192)
     parser.add_argument("--temperature", type=float, default=0)
     parser.add_argument(
         "--checked", type=int, default=1, help="prompts of each file that an engine also runs; it needs float32"
     )
-    EngineConfig.add_flags(parser)
-    parser.set_defaults(tree_nodes=32, max_num_seqs=1, max_model_len=2048, enable_prefix_caching=False)
-    flags = parser.parse_args()
-    config = EngineConfig.from_flags(flags)
+    flags, config = parser.parse_with_engine(tree_nodes=32, max_num_seqs=1, max_model_len=2048)
     if config.tree_nodes in ("auto", 1) or config.speculation != "tree":
         parser.error("this compares trees of one size; leave out --speculation, and give --tree-nodes 2 or more")
     sampling = SamplingParams(max_tokens=flags.max_tokens, temperature=flags.temperature)

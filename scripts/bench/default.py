@@ -10,7 +10,6 @@
 Answers have at most 256 tokens, and are greedy unless stated. The prefix cache is off. Engine flags pass through.
 """
 
-import argparse
 import json
 import time
 from dataclasses import replace
@@ -23,17 +22,12 @@ import torch
 
 from coppice import Engine, EngineConfig, SamplingParams, generate
 from coppice.devices import choose_device, choose_dtype
-from coppice.text.prompts import read_prompts
-from coppice.text.tokenizer import Tokenizer
+from scripts.bench.harness import Parser, prompts_of, report
 
 MAX_TOKENS = 256
 STREAMS = 16
 GREEDY = SamplingParams(max_tokens=MAX_TOKENS)
 PromptSets = dict[str, list[list[int]]]
-
-
-def report(**figures: Any) -> None:
-    print(json.dumps(figures), flush=True)
 
 
 def tokens_per_round(engine: Engine, sets: PromptSets, temperature: float) -> dict[str, Any]:
@@ -140,14 +134,11 @@ def streams(config: EngineConfig, sets: PromptSets) -> None:
 
 def main() -> None:
     benchmarks = {function.__name__: function for function in (acceptance, cheap, schema, speed, peer, streams)}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = Parser(__doc__)
     parser.add_argument("benchmark", choices=benchmarks)
     parser.add_argument("files", type=Path, nargs="+")
-    EngineConfig.add_flags(parser)
-    flags = parser.parse_args()
-    config = replace(EngineConfig.from_flags(flags), enable_prefix_caching=False)
-    tokenizer = Tokenizer(config.model_source)
-    sets = {file.stem: [prompt.token_ids for prompt in read_prompts(file, lambda: tokenizer)] for file in flags.files}
+    flags, config = parser.parse_with_engine()
+    sets = {file.stem: prompts_of(file, config) for file in flags.files}
     benchmarks[flags.benchmark](config, sets)
 
 

@@ -7,8 +7,6 @@ those same answers, and its next-token distribution is compared with the exact o
 with its own unquantised cache is there as a yardstick. The last rows join the conversations into one long context.
 """
 
-import argparse
-import json
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -23,11 +21,10 @@ from coppice.config import DEFAULT_MODEL
 from coppice.devices import upload_together
 from coppice.models.batches import PrefillBatch, Span, pack_spans
 from coppice.pair import resolve
-from coppice.text.prompts import read_prompts
-from coppice.text.tokenizer import Tokenizer
 from coppice.workers.group import Workers
 from coppice.workers.plan import CacheSize
 from coppice_kernels.layouts import pages_for
+from scripts.bench.harness import Parser, prompts_of, report
 
 VARIANTS: dict[str, dict[str, Any]] = {"int8 cache": {"kv_cache_dtype": "int8"}, "bfloat16": {"dtype": "bfloat16"}}
 ANSWER_TOKENS = 128
@@ -97,19 +94,18 @@ def compare(name: str, texts: Sequence[Text], exact: Reader, variants: dict[str,
             "mean_kl": round(divergence.mean().item(), 6),
             "largest_kl": round(divergence.max().item(), 4),
         }
-        print(json.dumps({"texts": name, "variant": variant, **figures}), flush=True)
+        report(texts=name, variant=variant, **figures)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = Parser(__doc__)
     parser.add_argument("files", type=Path, nargs="+")
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--prompts", type=int, default=16, help="from each file (default 16)")
     flags = parser.parse_args()
     config = EngineConfig(model=flags.model, dtype="float32", speculation="off", max_model_len=JOINED_TOKENS)
-    tokenizer = Tokenizer(config.model_source)
-    sets = [read_prompts(file, lambda: tokenizer)[: flags.prompts] for file in flags.files]
-    texts = answered(config, [prompt.token_ids for one_of_each in zip(*sets, strict=False) for prompt in one_of_each])
+    sets = [prompts_of(file, config)[: flags.prompts] for file in flags.files]
+    texts = answered(config, [prompt for one_of_each in zip(*sets, strict=False) for prompt in one_of_each])
     exact = Reader(config)
     variants = {name: Reader(replace(config, **settings)) for name, settings in VARIANTS.items()}
     compare("each alone", texts, exact, variants)

@@ -7,8 +7,6 @@
 Each figure is milliseconds in a CUDA graph, which goes through enough copies of a matrix to defeat the L2 cache.
 """
 
-import argparse
-import json
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import import_module
@@ -19,11 +17,11 @@ import torch
 from torch import Tensor
 
 from coppice_kernels import fused
-from coppice_kernels.fused.as_sm86 import run_as_sm86
 from coppice_kernels.int8_kv import Int8Kv, Kv
 from coppice_kernels.layouts import PAGE_SIZE
 from coppice_kernels.packing import BITS, FP4_GROUP, TILE, Codes, Format, pack
 from coppice_kernels.twelve_bits import pack_twelve_bits
+from scripts.bench.harness import Parser, report
 
 # How many matrices there are of each number of outputs and inputs.
 MATRICES = {(34816, 5120): 64, (5120, 17408): 64, (16384, 5120): 48, (14336, 5120): 16, (5120, 6144): 64}
@@ -107,7 +105,7 @@ def time_products(name: str, make: Callable[[int, int], Product]) -> None:
         for rows in ROWS:
             x = torch.randn(rows, inputs, dtype=torch.bfloat16)
             totals[rows] += count * milliseconds([partial(product, x) for product in copies * 3])
-    print(json.dumps({"run": name, "ms_by_rows": {rows: round(ms, 2) for rows, ms in totals.items()}}), flush=True)
+    report(run=name, ms_by_rows={rows: round(ms, 2) for rows, ms in totals.items()})
 
 
 def time_attention(int8: bool, length: int = 131_072) -> None:
@@ -126,19 +124,16 @@ def time_attention(int8: bool, length: int = 131_072) -> None:
         chain = torch.ones(1, nodes, nodes, dtype=torch.int8).tril()
         attend = partial(fused.tree_attention, q, q.flatten(1), kv, scratch, pages, slots, positions, chain, 0)
         times[nodes] = round(ATTENTION_LAYERS * milliseconds([attend] * 4), 2)
-    print(json.dumps({"run": "attention, int8" if int8 else "attention", "ms_by_nodes": times}), flush=True)
+    report(run="attention, int8" if int8 else "attention", ms_by_nodes=times)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = Parser(__doc__)
     parser.add_argument("benchmarks", choices=("products", "peers", "attention"), nargs="+")
-    parser.add_argument("--as-sm86", action="store_true", help="on a Hopper GPU, run the kernels that an A6000 gets")
     parser.add_argument("--marlin", type=Path, metavar="FILE", help="vLLM 0.26's _C_stable_libtorch.abi3.so")
-    flags = parser.parse_args()
-    if flags.as_sm86:
-        run_as_sm86(whole_gpu=True)
+    flags = parser.parse_for_gpu()
     torch.set_default_device("cuda")
-    print(json.dumps({"device": torch.cuda.get_device_name(), "as_sm86": flags.as_sm86}))
+    report(device=torch.cuda.get_device_name(), as_sm86=flags.as_sm86)
     if "attention" in flags.benchmarks:
         time_attention(int8=False)
         time_attention(int8=True)

@@ -8,7 +8,6 @@ drafter has a head, that is left out. Engine flags pass through.
 """
 
 import argparse
-import gc
 import json
 import random
 import tempfile
@@ -23,8 +22,6 @@ from coppice import Engine, EngineConfig, SamplingParams, generate
 from coppice.bench.replay import Reading, read, replay
 from coppice.engine.executor import LocalExecutor
 from coppice.pair import resolve
-from coppice.text.prompts import read_prompts
-from coppice.text.tokenizer import Tokenizer
 from coppice.train.config import TrainConfig
 from coppice.train.export import with_head
 from coppice.train.run import train
@@ -34,13 +31,10 @@ from coppice.weights.sources import Checkpoint
 from coppice.weights.writing import write_config, write_weights
 from coppice.workers.group import Workers
 from scripts.bench.copies import answer
+from scripts.bench.harness import Parser, free_memory, prompts_of, report
 
 NODES = 32
 GROUP = 50  # requests between idle times
-
-
-def prompts_of(path: Path, config: EngineConfig) -> list[list[int]]:
-    return [prompt.token_ids for prompt in read_prompts(path, lambda: Tokenizer(config.model_source))]
 
 
 def without_head(config: EngineConfig, folder: Path) -> str:
@@ -64,7 +58,7 @@ class Exam:
 
     @staticmethod
     def _workers(config: EngineConfig) -> Workers:
-        gc.collect()  # the ones before
+        free_memory()
         return LocalExecutor(Workers.load(resolve(config))).workers
 
     def tokens_per_round(self, drafter: str, copies: bool) -> dict[str, float]:
@@ -110,10 +104,10 @@ def measure(flags: argparse.Namespace, config: EngineConfig, folder: Path) -> di
     sampling = SamplingParams(max_tokens=flags.max_tokens)
     exam = Exam(config, flags.evaluate, flags.each, sampling)
 
-    def report(name: str, drafter: str, copies: bool, **facts: int) -> float:
+    def examine(name: str, drafter: str, copies: bool, **facts: int) -> float:
         by_set = exam.tokens_per_round(drafter, copies)
         figures = {key: round(value, 3) for key, value in (by_set | {"mean": mean(by_set.values())}).items()}
-        print(json.dumps({"variant": name, **facts, **figures}), flush=True)
+        report(variant=name, **facts, **figures)
         return figures["mean"]
 
     traffic = [prompt for path in flags.traffic for prompt in prompts_of(path, config)]
@@ -133,18 +127,18 @@ def measure(flags: argparse.Namespace, config: EngineConfig, folder: Path) -> di
         drafter = str(learned) if (learned / HEAD_FILE).exists() else plain
         facts = {"requests": served, **{name: engine.counts()[f"learning_{name}"] for name in ("rounds", "heads")}}
         for name, curve in curves.items():
-            curve[served] = report(name, drafter, name == "with copies", **facts)
+            curve[served] = examine(name, drafter, name == "with copies", **facts)
     del engine
-    gc.collect()
+    free_memory()
     for steps in flags.offline_steps:
         offline = train_offline(config, traffic[:served], flags.max_tokens, steps, folder)
         for name in curves:
-            report(f"trained offline, {name}", offline, name == "with copies", requests=served, steps=steps)
+            examine(f"trained offline, {name}", offline, name == "with copies", requests=served, steps=steps)
     return curves
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = Parser(__doc__)
     parser.add_argument("--traffic", nargs="+", type=Path, required=True)
     parser.add_argument("--evaluate", nargs="+", type=Path, required=True)
     parser.add_argument("--each", type=int, help="prompts to take from each file of --evaluate; by default all")
@@ -154,11 +148,9 @@ def main() -> None:
         "--offline-steps", nargs="+", type=int, default=[], help="also train heads on the traffic with `coppice train`"
     )
     parser.add_argument("--plot", type=Path)
-    EngineConfig.add_flags(parser)
-    parser.set_defaults(tree_nodes=NODES, max_model_len=1024, enable_prefix_caching=False)
-    flags = parser.parse_args()
+    flags, config = parser.parse_with_engine(tree_nodes=NODES, max_model_len=1024)
     with tempfile.TemporaryDirectory() as folder:
-        curves = measure(flags, EngineConfig.from_flags(flags), Path(folder))
+        curves = measure(flags, config, Path(folder))
     if flags.plot:
         plot(curves, flags.plot)
 

@@ -5,9 +5,7 @@ reading its bytes and doing its arithmetic. Each product, the small kernels and 
 cost.
 """
 
-import argparse
 from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -18,8 +16,8 @@ from coppice.models.layers import Attention
 from coppice.models.linear import Dense, PackedBlock
 from coppice.pair import resolve
 from coppice.workers.group import Workers
+from scripts.bench.harness import SHAPES, Parser
 
-SHAPES = Path(__file__).parents[1] / "shapes"
 CONTEXTS = (1024, 65_536)
 # Measured on an H100, and taken to be the same elsewhere, since waiting and not work makes them up.
 SECONDS_FOR_EACH_PRODUCT = 12e-6
@@ -116,7 +114,7 @@ def round_ms(workers: Workers, card: Card, link: Link | None, nodes: int, contex
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = Parser(__doc__)
     parser.add_argument("--nodes", type=int, default=32)
     nodes = parser.parse_args().nodes
     loaded = {(name, ranks): load(*FORMATS[name], ranks) for name in FORMATS for ranks in (1, 2)}

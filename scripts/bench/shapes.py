@@ -20,14 +20,12 @@ Most lines printed are one run of what `coppice bench rounds` measures. With --a
 that an RTX A6000 gets.
 """
 
-import argparse
-import gc
 import json
 import random
-import re
 import shutil
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -45,10 +43,9 @@ from coppice.train.answers import Answer
 from coppice.train.config import TrainConfig
 from coppice.train.student import Student
 from coppice.train.trainer import Trainer
-from coppice_kernels.fused.as_sm86 import run_as_sm86
 from scripts.bench.give_tokenizer import give_tokenizer
+from scripts.bench.harness import SHAPES, Parser, free_memory, report, shapes
 
-SHAPES = Path(__file__).parents[1] / "shapes"
 ITEM = {
     "type": "object",
     "properties": {"title": {"type": "string"}, "body": {"type": "string"}},
@@ -56,13 +53,8 @@ ITEM = {
     "additionalProperties": False,
 }
 ENDLESS_SCHEMA = f"start: %json {json.dumps({'type': 'array', 'items': ITEM, 'minItems': 200})}"
-COMMON: dict[str, Any] = {}  # settings for every run
+UNPACKED: dict[str, Any] = {"pack_weights": False, "drafter_quantization": "none", "max_num_batched_tokens": 2048}
 PLAIN = "one token, unpacked"
-
-
-def shapes(name: str, **settings: Any) -> EngineConfig:
-    drafter = SHAPES / f"{re.sub('-(int4|nvfp4).*', '', name)}-dflash"
-    return EngineConfig(model=str(SHAPES / name), drafter=str(drafter), load_format="dummy", **COMMON | settings)
 
 
 def runs(benchmark: str, scratch: Path) -> list[tuple[str, EngineConfig, dict[str, Any]]]:
@@ -147,24 +139,26 @@ def runs(benchmark: str, scratch: Path) -> list[tuple[str, EngineConfig, dict[st
     ]
 
 
-def turns() -> dict[str, Any]:
-    engine = Engine(shapes("qwen3.6-27b", tree_nodes=64, max_num_seqs=1, max_model_len=34000))
+def turns(**common: Any) -> dict[str, Any]:
+    engine = Engine(shapes("qwen3.6-27b", tree_nodes=64, max_num_seqs=1, max_model_len=34000, **common))
     text, sampling = random.Random(0).choices(range(200_000), k=33_300), SamplingParams(max_tokens=8, ignore_eos=True)
     cold, warm = (done.prefill_seconds for done in generate(engine, [text[:32_768], text], sampling))
     return {"cold_seconds": round(cold, 3), "warm_seconds": round(warm, 3), "new_tokens": len(text) - 32_768}
 
 
-def capped() -> dict[str, Any]:
+def capped(**common: Any) -> dict[str, Any]:
     share = 46 * 2**30 / torch.cuda.mem_get_info()[1]
-    engine = Engine(shapes("qwen3.6-27b-int4", max_model_len=65_536, max_num_seqs=4, gpu_memory_utilization=share))
+    engine = Engine(
+        shapes("qwen3.6-27b-int4", max_model_len=65_536, max_num_seqs=4, gpu_memory_utilization=share, **common)
+    )
     (done,) = generate(engine, [random.Random(0).choices(range(200_000), k=65_500)], SamplingParams(ignore_eos=True))
     free, total = torch.cuda.mem_get_info()
     return {"tokens": 65_500 + len(done.token_ids), "driver_gib": round((total - free) / 2**30, 1), **engine.counts()}
 
 
-def lesson() -> dict[str, Any]:
+def lesson(**common: Any) -> dict[str, Any]:
     """A random drafter gives one row to learn from in each round. The target's format plays no part in a lesson."""
-    engine = Engine(shapes("qwen3.6-27b-int4", tree_nodes=4, max_model_len=512, learn=True))
+    engine = Engine(shapes("qwen3.6-27b-int4", tree_nodes=4, max_model_len=512, learn=True, **common))
     prompts = [random.Random(seed).choices(range(200_000), k=8) for seed in range(16)]
     list(generate(engine, prompts, SamplingParams(max_tokens=260, ignore_eos=True), len(prompts)))
     ends = [time.perf_counter()]
@@ -175,12 +169,11 @@ def lesson() -> dict[str, Any]:
     return {"steps": len(steps), **times, "heads": engine.counts()["learning_heads"]}
 
 
-def _train(cap_gib: int, frozen: bool) -> dict[str, Any]:
-    gc.collect()
-    torch.cuda.empty_cache()
+def _train(engine: EngineConfig, cap_gib: int, frozen: bool) -> dict[str, Any]:
+    free_memory()
     torch.cuda.reset_peak_memory_stats()
     torch.cuda.set_per_process_memory_fraction(cap_gib * 2**30 / torch.cuda.mem_get_info()[1])
-    engine, answers = shapes("qwen3.6-27b-int4"), [Answer(np.random.default_rng(0).integers(200_000, size=3072), 512)]
+    answers = [Answer(np.random.default_rng(0).integers(200_000, size=3072), 512)]
     config = TrainConfig(drafter=engine.drafter, freeze_drafter=frozen, batch_size=1, anchors=512)
     student = Student(
         config, resolve(engine), read_drafter(Path(f"{engine.drafter}-head")), torch.device("cuda"), answers
@@ -194,13 +187,19 @@ def _train(cap_gib: int, frozen: bool) -> dict[str, Any]:
     return {"tokens_per_second": round(speed), "peak_reserved_gib": round(peak, 1)}
 
 
-def training() -> dict[str, Any]:
-    return {"drafter and head": _train(76, frozen=False), "head alone": _train(45, frozen=True)}
+def training(**common: Any) -> dict[str, Any]:
+    engine = shapes("qwen3.6-27b-int4", **common)
+    return {"drafter and head": _train(engine, 76, frozen=False), "head alone": _train(engine, 45, frozen=True)}
 
 
 def main() -> None:
-    others = {"turns": turns, "lesson": lesson, "capped": capped, "training": training}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    others: dict[str, Callable[..., dict[str, Any]]] = {
+        "turns": turns,
+        "lesson": lesson,
+        "capped": capped,
+        "training": training,
+    }
+    parser = Parser(__doc__)
     rounds = (
         "table",
         "sizes",
@@ -215,30 +214,25 @@ def main() -> None:
         "shard",
     )
     parser.add_argument("benchmarks", choices=(*rounds, *others), nargs="+")
-    parser.add_argument("--as-sm86", action="store_true")
     parser.add_argument("--unpacked", action="store_true", help="weights in 16 bits, and the exact drafter")
-    flags = parser.parse_args()
-    if flags.unpacked:
-        COMMON.update(pack_weights=False, drafter_quantization="none", max_num_batched_tokens=2048)
-    if flags.as_sm86:
-        run_as_sm86(whole_gpu=True)
+    flags = parser.parse_for_gpu()
+    common = UNPACKED if flags.unpacked else {}
     bandwidth = read_bandwidth(torch.device("cuda"))
-    print(json.dumps({"device": torch.cuda.get_device_name(), "read_gb_per_second": round(bandwidth / 1e9)}))
+    report(device=torch.cuda.get_device_name(), read_gb_per_second=round(bandwidth / 1e9))
     for benchmark in flags.benchmarks:
         if benchmark in others:
-            gc.collect()  # an earlier engine
-            torch.cuda.empty_cache()
-            print(json.dumps({"run": benchmark, **others[benchmark]()}), flush=True)
+            free_memory()
+            report(run=benchmark, **others[benchmark](**common))
             continue
         with tempfile.TemporaryDirectory() as scratch:
             for name, config, settings in runs(benchmark, Path(scratch)):
-                figures = measure(config, RoundsConfig(**settings))
+                figures = measure(replace(config, **common), RoundsConfig(**settings))
                 figures["floor_ms"] = round(figures["weight_bytes"] / bandwidth * 1e3, 2)
                 if name == PLAIN:
                     plain_ms = figures["round_ms"]
                 elif benchmark == "formats":
                     figures["over_plain"] = round(figures["round_ms"] / plain_ms, 3)
-                print(json.dumps({"run": name, **figures}), flush=True)
+                report(run=name, **figures)
 
 
 if __name__ == "__main__":

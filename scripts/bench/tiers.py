@@ -5,9 +5,6 @@ before it has been saved. The defaults are the 27B's shapes with random weights,
 host memory, and 44 GiB of disk in --folder.
 """
 
-import argparse
-import gc
-import json
 import os
 import random
 import statistics
@@ -18,16 +15,13 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-
 from coppice import Engine, EngineConfig, Request, SamplingParams
 from coppice.engine.executor import LocalExecutor
 from coppice.pair import resolve
 from coppice.workers.group import Workers
-from coppice_kernels.fused.as_sm86 import run_as_sm86
 from coppice_kernels.layouts import pages_for
+from scripts.bench.harness import SHAPES, Parser, free_memory, report
 
-SHAPES = Path(__file__).parents[1] / "shapes"
 NEW_TOKENS = 100  # in a returning turn
 STREAM_TOKENS = 4096  # the most that the other stream writes
 TIMED_ROUNDS = 30
@@ -42,8 +36,7 @@ class Turn(NamedTuple):
 
 class Server:
     def __init__(self, config: EngineConfig) -> None:
-        gc.collect()  # the one before
-        torch.cuda.empty_cache()
+        free_memory()
         self.workers = Workers.load(resolve(config))
         self._engine = Engine(config, _executor=LocalExecutor(self.workers))
 
@@ -88,16 +81,16 @@ def drop_from_page_cache(folder: Path) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def report(name: str, turns: list[Turn], cold: Turn) -> None:
+def report_turns(name: str, turns: list[Turn], cold: Turn) -> None:
     seconds = statistics.median(turn.seconds for turn in turns)
     figures = {"first_token_seconds": round(seconds, 3), "times_sooner": round(cold.seconds / seconds, 1)}
     least = {tier: min(getattr(turn, tier) for turn in turns) for tier in ("from_host", "from_disk")}
-    print(json.dumps({"run": name, **figures, **least, "each": [round(turn.seconds, 2) for turn in turns]}), flush=True)
+    report(run=name, **figures, **least, each=[round(turn.seconds, 2) for turn in turns])
 
 
 def report_stream(name: str, seconds: float | None, alone: float) -> None:
     ratio = seconds and round(seconds / alone, 3)
-    print(json.dumps({"run": f"a stream beside {name}, against alone", "round_ratio": ratio}), flush=True)
+    report(run=f"a stream beside {name}, against alone", round_ratio=ratio)
 
 
 def measure(config: EngineConfig, conversations: int, tokens: int, folder: Path) -> None:
@@ -113,13 +106,13 @@ def measure(config: EngineConfig, conversations: int, tokens: int, folder: Path)
 
     server = Server(replace(config, host_cache_gb=0))
     cold = server.take_turn(histories[0])
-    report("cold, with no lower tier", [cold], cold)
+    report_turns("cold, with no lower tier", [cold], cold)
     del server
 
     config = replace(config, disk_cache_dir=str(folder))
     server = Server(config)
-    report("cold, saved to both tiers", [server.take_turn(history) for history in histories], cold)
-    report("from host memory", [come_back(history) for history in histories], cold)
+    report_turns("cold, saved to both tiers", [server.take_turn(history) for history in histories], cold)
+    report_turns("from host memory", [come_back(history) for history in histories], cold)
     server.settle()
     server.start_stream()
     alone = server.time_stream()
@@ -129,7 +122,7 @@ def measure(config: EngineConfig, conversations: int, tokens: int, folder: Path)
 
     drop_from_page_cache(folder)
     server = Server(config)
-    report("from disk, after a restart", [come_back(history) for history in histories[1:]], cold)
+    report_turns("from disk, after a restart", [come_back(history) for history in histories[1:]], cold)
     server.settle()
     server.start_stream()
     alone = server.time_stream()
@@ -139,17 +132,14 @@ def measure(config: EngineConfig, conversations: int, tokens: int, folder: Path)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = Parser(__doc__)
     parser.add_argument("--model", default=str(SHAPES / "qwen3.6-27b"), help="only its config.json is read")
     parser.add_argument("--drafter", default=str(SHAPES / "qwen3.6-27b-dflash"))
     parser.add_argument("--conversations", type=int, default=8)
     parser.add_argument("--tokens", type=int, default=65_536, help="in each conversation")
     parser.add_argument("--folder", help="on the disk to measure; by default the system's temporary one")
     parser.add_argument("--disk-cache-gb", type=float, default=44)
-    parser.add_argument("--as-sm86", action="store_true")
-    flags = parser.parse_args()
-    if flags.as_sm86:
-        run_as_sm86(whole_gpu=True)
+    flags = parser.parse_for_gpu()
     longest = flags.tokens + 4 * NEW_TOKENS
     config = EngineConfig(
         model=flags.model,

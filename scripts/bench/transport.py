@@ -10,8 +10,6 @@ Among the transports, `fused` and `off` stand for `refs` with that placement or 
 It exits with 1 if a run fails or differs.
 """
 
-import argparse
-import gc
 import json
 import logging
 import shutil
@@ -27,15 +25,14 @@ from typing import Any
 
 import httpx
 import psutil
-import torch
 
 from coppice import Engine, SamplingParams, generate
 from coppice.config import ServerConfig
 from coppice.text.tokenizer import Tokenizer, has_tokenizer
 from scripts.bench.give_tokenizer import give_tokenizer
+from scripts.bench.harness import SHAPES, Parser, free_memory, report
 from serve_app.cluster.private_ray import started_ray
 
-SHAPES = Path(__file__).resolve().parents[1] / "shapes"
 QUESTIONS = (
     "Write a Python class for a stack, with push, pop and peek.",
     "Explain why the sky is blue.",
@@ -211,18 +208,17 @@ def run(workloads: list[Workload], transports: list[str], port: int) -> bool:
 
     began = time.monotonic()
 
-    def report(workload: Workload, way: str, figures: Figures) -> None:
+    def report_run(workload: Workload, way: str, figures: Figures) -> None:
         line = {"model": workload.name, "way": way, **figures, "at_second": round(time.monotonic() - began)}
-        print(json.dumps(line), flush=True)
+        report(**line)
 
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
     serve.start(http_options={"host": "127.0.0.1", "port": port}, logging_config={"log_level": "WARNING"})
     all_well = True
     for workload in workloads:
         wanted = in_process(workload)
-        gc.collect()
-        torch.cuda.empty_cache()
-        report(workload, "in process", speeds(wanted))
+        free_memory()
+        report_run(workload, "in process", speeds(wanted))
         for transport in transports:
             try:
                 figures = served(workload, transport, wanted, f"http://127.0.0.1:{port}")
@@ -230,13 +226,13 @@ def run(workloads: list[Workload], transports: list[str], port: int) -> bool:
                 traceback.print_exc()
                 all_well = False
             else:
-                report(workload, transport, figures)
+                report_run(workload, transport, figures)
                 all_well = all_well and figures.get("equal", True)
     return all_well
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = Parser(__doc__)
     parser.add_argument("--shapes", nargs="*", default=[], help="folders, or names in scripts/shapes; see NAME-dflash")
     parser.add_argument("--model", help="a real model's folder or hub id")
     parser.add_argument("--drafter", help="its drafter, unless that is bundled")

@@ -82,3 +82,13 @@ def test_a_swap_of_tied_tokens_is_a_near_tie(verify, monkeypatch, tmp_path):
 def test_with_exact_bfloat16_is_the_same_with_no_tolerance(verify):
     status, printed = verify("--exact", "--dtype=bfloat16", "--tree-nodes=8", "--concurrency=3")
     assert status == 0 and printed.startswith("same: 3, faults: 0; 48 tokens agreed")
+
+
+def test_with_exact_seeded_samples_are_compared(verify, monkeypatch):
+    sampled = ("--temperature=5", "--top-p=0.95", "--tree-nodes=4", "--max-tokens=6", "--json")
+    status, printed = verify(*sampled)
+    assert status == 2 and "add --exact" in printed
+    status, printed = verify(*sampled, "--exact")
+    assert status == 0 and [row["agreed"] for row in json.loads(printed)["prompts"]] == [6, 6, 6]
+    tamper(monkeypatch, lambda drawn: drawn.roll(1))
+    assert verify(*sampled, "--exact")[0] == 1
