@@ -17,7 +17,6 @@ from coppice.workers.memory import size_cache
 from coppice.workers.offload.moves import Part, all_restored
 from coppice.workers.plan import Learning, PendingResult, StepPlan
 
-from .compiled import ByCompiledGraph, GraphDrafterActor, GraphTargetActor
 from .faults import StalledError, wait_for_all
 from .mailboxes import GpuMailbox, HostMailbox, Mailbox
 from .placement import Place, Placement
@@ -74,8 +73,7 @@ class RayExecutor:
         finally:
             for file in self._meeting_files:
                 file.unlink(missing_ok=True)
-        compiled = config.transport == "compiled"
-        self._transport = ByCompiledGraph(self._actors, pair) if compiled else ByRefs(self._actors)
+        self._transport = ByRefs(self._actors)
         self.lookahead = self._transport.lookahead
 
     def _ranks_use_nccl(self) -> bool:
@@ -84,12 +82,10 @@ class RayExecutor:
 
     def _start_actors(self) -> None:
         config = self.pair.config
-        compiled = config.transport == "compiled"
-        shell = GraphTargetActor if compiled else TargetActor
-        ranks = [_start(shell, self._group, place) for place in self._placement.ranks]
+        ranks = [_start(TargetActor, self._group, place) for place in self._placement.ranks]
         drafter = None
         if place := self._placement.drafter:
-            drafter = _start(GraphDrafterActor if compiled else DrafterActor, self._group, place)
+            drafter = _start(DrafterActor, self._group, place)
         self._actors = Actors(ranks, drafter, config.step_timeout)
         self._on_all("claim_device", config, seconds=self._start_seconds)
         places = self._on_all("whereabouts", seconds=self._start_seconds)

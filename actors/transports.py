@@ -91,7 +91,6 @@ class ByRefs:
         self._verified: list[Any] = []  # the tickets for features that the drafter has not been sent
         self._drafts: deque[tuple[Any, list[Any]]] = deque(maxlen=self.lookahead + 2)  # each with its arguments
         self._unasked: deque[_Step] = deque()
-        self._last: PendingResult | None = None
 
     def submit(self, plan: StepPlan) -> PendingResult:
         # An actor takes its calls in order, and launching a prefill can take long. So an older result goes first.
@@ -105,8 +104,7 @@ class ByRefs:
             launched = first.launch.remote(plan)
         step = _Step([launched, *(rank.launch.remote(plan) for rank in others)])
         self._unasked.append(step)
-        self._last = partial(self._wait, step)
-        return self._last
+        return partial(self._wait, step)
 
     def _draft(self, plan: StepPlan) -> Any:
         assert self._actors.drafter
@@ -144,10 +142,3 @@ class ByRefs:
             if not returned(drafted):  # the oldest such; it is at fault if it has all that it needs
                 return ["drafter"] if all(map(returned, arguments)) else late
         return late
-
-    def flush(self) -> None:
-        """Wait for every step, and let the drafter take the last one's features."""
-        if self._last:
-            self._last()
-        if self._verified:
-            self._actors.wait({"drafter": self._draft(StepPlan())}, "a step")

@@ -1,5 +1,6 @@
 """The settings behind the flags, `cluster.yaml`'s `args` and the Python API."""
 
+import logging
 import os
 import re
 from collections.abc import Mapping
@@ -16,6 +17,7 @@ MOST_NODES = 256
 KEY_VARIABLES = ("COPPICE_API_KEY", "VLLM_API_KEY")
 _DTYPES = one_of("auto", "bfloat16", "float16", "float32").with_synonyms(half="float16", float="float32")
 _CACHE_DTYPES = one_of("auto", "int8").with_synonyms(fp8="int8", fp8_e4m3="int8", fp8_e5m2="int8")
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,12 +71,7 @@ class EngineConfig(Settings):
         "spare", one_of("spare", "shared"), "spare gives a drafter actor a GPU that the ranks leave over"
     )
     transport: str = setting(
-        "refs",
-        one_of("refs", "staged", "compiled"),
-        "when serving: object refs, the same through host memory even on one GPU, or a Ray Compiled Graph",
-    )
-    alternate_groups: bool = setting(
-        False, SWITCH, "verify half of the requests while a drafter on its own GPU drafts for the other half"
+        "refs", one_of("refs", "staged"), "when serving: object refs, or the same through host memory even on one GPU"
     )
     max_model_len: int | None = setting(None, LENGTH, "prompt plus output; by default the model's limit, or what fits")
     max_num_seqs: int = setting(16, whole(1, 4096), "requests decoded at once")
@@ -122,6 +119,17 @@ class EngineConfig(Settings):
     @property
     def drafter_source(self) -> str | None:
         return self.drafter and at_revision(self.drafter, self.drafter_revision)
+
+
+def _migrated(values: Mapping[str, Any]) -> dict[str, Any]:
+    """A stored config's `args`, without what only release 0.1 had. Neither setting changed what is served."""
+    kept = {}
+    for key, value in values.items():
+        if key in ("alternate_groups", "alternate-groups") or (key, value) == ("transport", "compiled"):
+            log.warning("`%s: %s` no longer does anything; remove it from the config", key, value)
+        else:
+            kept[key] = value
+    return kept
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -183,7 +191,7 @@ class ServerConfig(EngineConfig):
 
     @classmethod
     def from_mapping(cls, values: Mapping[str, Any]) -> Self:
-        config = super().from_mapping(values)
+        config = super().from_mapping(_migrated(values))
         if (path := config.log_conversations) and not os.path.isabs(path):  # Ray's home is removed when it stops
             raise ConfigError(f"log_conversations is {path}; give an absolute path on the head node")
         for name in ("disk_cache_dir", "learned_dir"):

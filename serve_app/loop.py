@@ -37,13 +37,6 @@ def _in_one_line(error: Exception) -> str:
     return f"{type(cause).__name__}: {cause}".splitlines()[0]
 
 
-async def one_by_one(batches: AsyncGenerator[list[Delta], None]) -> AsyncGenerator[Delta, None]:
-    async with aclosing(batches):
-        async for batch in batches:
-            for delta in batch:
-                yield delta
-
-
 class _Stream:
     def __init__(self) -> None:
         self._items: asyncio.Queue[Delta | Exception] = asyncio.Queue()
@@ -68,7 +61,7 @@ class EngineLoop:
         self._askers = ThreadPoolExecutor(4, "grammar-check")
         self._compiling: dict[str, asyncio.Task[None]] = {}  # by grammar
         # Workers keep only so many grammars, so only so many requests at a time may count on finding theirs.
-        self._unseated_grammars = asyncio.Semaphore(KEPT_GRAMMARS // 2)
+        self._waiting_grammars = asyncio.Semaphore(KEPT_GRAMMARS // 2)
         self._failure: str | None = None
         self._inbox: SimpleQueue[Request | str] = SimpleQueue()  # a request to add, or an id to abort
         self._streams: dict[str, _Stream] = {}
@@ -80,33 +73,29 @@ class EngineLoop:
         if self._failure:
             raise AlreadyDownError(self._failure)
 
-    def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
-        """One delta a round. Closing the generator aborts the request."""
-        return one_by_one(self.batches(request))
-
     async def batches(self, request: Request) -> AsyncGenerator[list[Delta], None]:
-        """`generate`, with the deltas that have piled up in one list.
+        """A request's deltas, with those that have piled up in one list. Closing the generator aborts the request.
 
         A list costs the ingress about a millisecond whatever its length, so many streams send fewer and longer ones.
         A request's first list and its last are never held back.
         """
         self.check()
-        async with AsyncExitStack() as until_seated:
+        async with AsyncExitStack() as until_admitted:
             if request.sampling.constrained:
-                await self._prepare_grammar(request, until_seated)
+                await self._prepare_grammar(request, until_admitted)
             async with aclosing(self._batches(request)) as batches:
                 async for deltas in batches:
-                    await until_seated.aclose()
+                    await until_admitted.aclose()
                     yield deltas
 
-    async def _prepare_grammar(self, request: Request, until_seated: AsyncExitStack) -> None:
+    async def _prepare_grammar(self, request: Request, until_admitted: AsyncExitStack) -> None:
         """The slow work is done now, so that neither the engine's thread nor a step waits for it."""
         if not request.grammar_is_tried:
             await self._events.run_in_executor(self._askers, self.engine.limits.check, request)
         grammar = request.sampling.grammar
         if grammar is None:
             return
-        await until_seated.enter_async_context(self._unseated_grammars)
+        await until_admitted.enter_async_context(self._waiting_grammars)
         if grammar not in self._compiling:
             self._compiling[grammar] = asyncio.create_task(self._compile(grammar))
         await asyncio.shield(self._compiling[grammar])

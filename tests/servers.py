@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -52,8 +52,11 @@ class InProcess:
     async def limits(self):
         return self.engine.limits
 
-    def generate(self, request):
-        return self.loop.generate(request)
+    async def generate(self, request):
+        async with aclosing(self.loop.batches(request)) as batches:
+            async for batch in batches:
+                for delta in batch:
+                    yield delta
 
 
 def free_port():

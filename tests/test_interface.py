@@ -51,8 +51,7 @@ ENGINE_SETTINGS = {
     "tensor_parallel_size": [1, 2],
     "placement": ["split", "fused"],
     "drafter_gpu": ["spare", "shared"],
-    "transport": ["compiled", "refs"],
-    "alternate_groups": [False, True],
+    "transport": ["refs", "staged"],
     "max_model_len": [4096],
     "max_num_seqs": [16],
     "max_num_batched_tokens": [2048],
@@ -70,7 +69,7 @@ SERVER_SETTINGS = {
     "max_open_requests": [1024],
     "recovery_timeout": [300],
 }
-ENGINE_FLAGS = " ".join([*ENGINE_SETTINGS, "no_enable_prefix_caching", "no_alternate_groups"])
+ENGINE_FLAGS = " ".join([*ENGINE_SETTINGS, "no_enable_prefix_caching"])
 COMMANDS = {
     "serve": f"{ENGINE_FLAGS} {' '.join(SERVER_SETTINGS)} host port",
     "generate": f"{ENGINE_FLAGS} prompts json max_tokens temperature top_k top_p seed ignore_eos concurrency",

@@ -98,4 +98,12 @@ def test_a_config_keeps_every_setting(path):
     (application,) = yaml.safe_load(path.read_text())["applications"]
     assert application["import_path"] == "serve_app.deployments:build"
     config = ServerConfig.from_mapping(application["args"])
-    assert {name: getattr(config, name) for name in application["args"]} == application["args"]
+    wanted = application["args"] | {"transport": "refs"}
+    assert {name: getattr(config, name) for name in wanted} == wanted
+
+
+@pytest.mark.parametrize("gone", [{"transport": "compiled"}, {"alternate_groups": True}, {"alternate-groups": False}])
+def test_a_config_that_names_a_removed_setting_opens_and_says_so(gone, caplog):
+    others = {"tree_nodes": 8, "transport": "refs"}
+    assert ServerConfig.from_mapping(others | gone) == ServerConfig(**others)
+    assert next(iter(gone)) in caplog.text

@@ -38,7 +38,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _container() -> Host:
-    from serve_app.cluster.node import CGROUP, within_limits
+    from serve_app.node import CGROUP, within_limits
 
     host = this_host()
     cpus, memory = within_limits(CGROUP, host.cpus, host.memory)

@@ -314,10 +314,6 @@ class Scheduler:
 
     def _choose(self, seats: list[Seat]) -> tuple[list[Seat], int]:
         """Who is in the round, and its tree size. A request that set a smaller size uses a leading part of the tree."""
-        if self._pair.config.alternate_groups and len(seats) > 1:
-            sat_out = [seat for seat in seats if seat.last_round < self._rounds]
-            half = (len(seats) + 1) // 2
-            seats = _longest_waiting(sat_out or seats, half)
         wanted = max(seat.nodes or 1 for seat in seats)
         if any(seat.nodes is None for seat in seats):
             wanted = max(wanted, self._sizer.choose(len(seats)))

@@ -1,6 +1,6 @@
 """What serving adds to the engine, for each transport. It starts its own Ray, and prints a line of JSON for each run.
 
-    python -m scripts.bench.transport --shapes qwen3.6-27b qwen3.6-27b-int4 --model FOLDER --transports refs compiled
+    python -m scripts.bench.transport --shapes qwen3.6-27b qwen3.6-27b-int4 --model FOLDER --transports refs staged
 
 For shapes, with random weights: the time of a round over HTTP, and its ratio to the in-process engine's.
 For a real model: tokens per second over HTTP, and whether the text and the rounds are the in-process engine's.
@@ -236,9 +236,7 @@ def main() -> int:
     parser.add_argument("--shapes", nargs="*", default=[], help="folders, or names in scripts/shapes; see NAME-dflash")
     parser.add_argument("--model", help="a real model's folder or hub id")
     parser.add_argument("--drafter", help="its drafter, unless that is bundled")
-    parser.add_argument(
-        "--transports", nargs="+", default=["refs"], choices=("refs", "staged", "compiled", *OTHER_WAYS)
-    )
+    parser.add_argument("--transports", nargs="+", default=["refs"], choices=("refs", "staged", *OTHER_WAYS))
     parser.add_argument("--tree-nodes", type=int, default=32)
     parser.add_argument("--tokens", type=int, default=200, help="the most in each answer")
     parser.add_argument("--port", type=int, default=8471)

@@ -58,7 +58,7 @@ def agree() -> None:
     wanted = answers(Engine(config))
     ways = {
         "split": config,
-        "staged, alternating": replace(config, transport="staged", alternate_groups=True),
+        "staged": replace(config, transport="staged"),
         "fused": replace(config, placement="fused"),
     }
     for way, changed in ways.items():

@@ -12,11 +12,10 @@ from unittest import mock
 import ray
 
 import actors.executor
-from actors.compiled import GraphDrafterActor
 from actors.executor import RayExecutor
 from actors.faults import StalledError
 from actors.placement import place
-from actors.shells import TargetActor
+from actors.shells import DrafterActor, TargetActor
 from coppice import Engine, SamplingParams, generate
 from coppice.pair import resolve
 from coppice.weights.hub import HEAD_FILE
@@ -30,13 +29,12 @@ from tests.servers import is_alive, wait_for
 
 @contextmanager
 def _executor(**changes):
-    """Its actors are killed at the end: idle ones poll, and a stopped one would stay."""
+    """Its actors are killed at the end, since a stopped one would stay."""
     settings = config(device="cpu", **changes)
     placement = place(settings, 0)
     group = ray.util.placement_group(placement.bundles)
     executor = RayExecutor(resolve(settings), placement, group)
-    if settings.transport == "refs":  # results are then asked for in the order that a GPU has
-        executor._transport._most_unasked = executor.lookahead
+    executor._transport._most_unasked = executor.lookahead  # results are then asked for in the order that a GPU has
     pids = {name: actor["pid"] for name, actor in executor.whereabouts().items()}
     try:
         yield executor, pids
@@ -95,19 +93,16 @@ def _answers(engine):
 
 
 def _ahead(**changes):
-    """The answers through actors, whether any round overlapped another, and the answers in one process."""
+    """The answers through actors and the answers in one process."""
     settings = {"tree_nodes": 16, "max_num_seqs": 3, "max_num_batched_tokens": 8} | changes
     with _executor(**settings) as (executor, _):
-        plans = []
-        submit = executor.submit
-        executor.submit = lambda plan: plans.append(plan) or submit(plan)
         got = _answers(Engine(executor.pair.config, _executor=executor))
     wanted = _answers(Engine(config(device="cpu", **settings | {"tensor_parallel_size": 1})))
-    return {"got": got, "overlapped": any(plan.overlaps for plan in plans), "wanted": wanted}
+    return {"got": got, "wanted": wanted}
 
 
 def two_ranks_ahead():
-    return _ahead(tensor_parallel_size=2, alternate_groups=True)
+    return _ahead(tensor_parallel_size=2)
 
 
 def conversations(**changes):
@@ -137,7 +132,7 @@ def two_ranks_conversations():
 
 
 def other_conversations():
-    return [conversations(transport="compiled"), conversations(placement="fused")]
+    return [conversations(), conversations(placement="fused")]
 
 
 def others_ahead():
@@ -158,18 +153,7 @@ def _lessons(**changes):
 
 
 def lessons():
-    return [_lessons(), _lessons(transport="compiled"), _lessons(placement="fused")]
-
-
-def mixed_paths():
-    """Plans that run ahead, as on a GPU, with long prompts going round the Compiled Graph and short ones through it."""
-    results = []
-    for changes in ({}, {"placement": "fused"}, {"alternate_groups": True}):
-        with _executor(tree_nodes=64, max_num_batched_tokens=8, transport="compiled", **changes) as (executor, _):
-            executor.lookahead = max(executor.lookahead, 2)
-            executor._transport._most_tokens = 6
-            results.append([(d.token_ids, d.tokens_per_round) for d in _generate(executor, PROMPTS * 2, 2)])
-    return results
+    return [_lessons(), _lessons(placement="fused")]
 
 
 def _stall(victim, **changes):
@@ -187,7 +171,7 @@ def _stall(victim, **changes):
             return done.token_ids, str(error)
 
 
-class _Hanging(GraphDrafterActor):
+class _Hanging(DrafterActor):
     def hang(self):
         """From now on a draft never ends, though the process lives: so it is when a GPU hangs."""
         self._worker.step = lambda _: time.sleep(600)
@@ -195,13 +179,7 @@ class _Hanging(GraphDrafterActor):
 
 def stalls():
     actors.executor.DrafterActor = _Hanging
-    actors.executor.GraphDrafterActor = _Hanging
-    return {
-        "rank, compiled": _stall("target rank 1", tensor_parallel_size=2, transport="compiled"),
-        "rank, refs": _stall("target rank 1", tensor_parallel_size=2, transport="refs"),
-        "drafter, compiled": _stall("drafter", transport="compiled"),
-        "drafter, refs": _stall("drafter", transport="refs"),
-    }
+    return {"target rank 1": _stall("target rank 1", tensor_parallel_size=2), "drafter": _stall("drafter")}
 
 
 class _Absent(TargetActor):
@@ -244,6 +222,6 @@ def lossy_link():
 
 
 def results(names):
-    cases = (traffic, two_ranks_ahead, others_ahead, mixed_paths, stalls, lossy_link, absent_rank)
+    cases = (traffic, two_ranks_ahead, others_ahead, stalls, lossy_link, absent_rank)
     cases += (two_ranks_conversations, other_conversations, lessons)
     return {case.__name__: case() for case in cases if case.__name__ in names}

@@ -27,7 +27,7 @@ def drive(folder, *cases):
 
 @pytest.fixture(scope="module")
 def driven(tmp_path_factory):
-    return drive(tmp_path_factory.mktemp("driver"), "mixed_paths", "stalls", "absent_rank")
+    return drive(tmp_path_factory.mktemp("driver"), "stalls", "absent_rank")
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +42,6 @@ def test_later_steps_are_launched_before_a_result_is_asked_for(by_refs):
 def test_two_ranks_that_run_ahead_give_the_tokens_and_rounds_of_one_process(by_refs):
     seen = by_refs["two_ranks_ahead"]
     assert seen["got"] == seen["wanted"]
-    assert seen["overlapped"]
     assert max(max(rounds) for _, rounds in seen["got"]) > 1
 
 
@@ -62,13 +61,13 @@ def test_two_ranks_restore_conversations_from_host_memory_and_from_disk(by_refs)
 
 
 @pytest.mark.slow
-def test_every_transport_restores_conversations(tmp_path):
+def test_every_placement_restores_conversations(tmp_path):
     for seen in drive(tmp_path, "other_conversations")["other_conversations"]:
         check_conversations(seen)
 
 
 @pytest.mark.slow
-def test_a_head_is_learnt_through_every_transport(tmp_path):
+def test_a_head_is_learnt_in_every_placement(tmp_path):
     for seen in drive(tmp_path, "lessons")["lessons"]:
         (text, rounds), (later_text, later_rounds) = seen["before"], seen["after"]
         assert seen["heads"] and seen["saved"]
@@ -85,23 +84,9 @@ def test_trees_and_hidden_states_pass_by_ref_unopened(by_refs):
 
 
 @pytest.mark.slow
-def test_the_compiled_graph_keeps_steps_in_order(driven):
-    for results in driven["mixed_paths"]:
-        for case, (tokens, rounds) in zip(CASES * 2, results, strict=True):
-            wanted = case["tokens_per_round"]["tree64"]
-            assert (tokens, rounds[: len(wanted)]) == (case["token_ids"], wanted)
-
-
-@pytest.mark.slow
 def test_a_hung_actor_ends_in_an_error_that_names_it(driven):
-    results = driven["stalls"]
-    assert {case: message.partition(" did not finish")[0] for case, (_, message) in results.items()} == {
-        "rank, compiled": "target rank 1",
-        "rank, refs": "target rank 1",
-        "drafter, compiled": "drafter",
-        "drafter, refs": "drafter",
-    }
-    for tokens, message in results.values():
+    for victim, (tokens, message) in driven["stalls"].items():
+        assert message.partition(" did not finish")[0] == victim
         assert tokens == CASES[0]["token_ids"] and "NCCL_P2P_DISABLE=1" in message
 
 

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from serve_app.cluster.node import resources
+from serve_app.node import resources
 from tests.checkpoints import ROOT
 from tests.scripts.programs import program
 

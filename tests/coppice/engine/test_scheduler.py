@@ -20,7 +20,6 @@ def test_every_request_gets_its_own_tokens_and_nothing_leaks(tiny, seed, monkeyp
     monkeypatch.setattr("coppice.engine.engine.time_prefills", lambda *_: PrefillCosts({64: 1, 256: 2}, seed % 7))
     config = tiny("hybrid" if seed % 2 else "llama").config(
         prefix_snapshots=rng.randint(1, 4),
-        alternate_groups=seed % 5 == 0,
         tree_nodes=rng.choice([1, 5, 256]),
         max_num_seqs=rng.randint(1, 12),
         max_num_batched_tokens=rng.choice([7, 64, 999] if seed < 60 else [64, 100, 999]),

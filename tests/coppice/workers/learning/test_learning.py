@@ -216,7 +216,8 @@ def test_a_request_waits_for_one_step_of_learning_at_most():
         finished, engine.learn = False, endless
         loop.abandon("wake")
         await learning_began.wait()
-        deltas = [delta async for delta in loop.generate(Request("a", [1, 2], SamplingParams(max_tokens=3)))]
+        request = Request("a", [1, 2], SamplingParams(max_tokens=3))
+        deltas = [delta async for batch in loop.batches(request) for delta in batch]
         finished = True
         return deltas, steps
 
