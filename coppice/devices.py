@@ -34,6 +34,11 @@ def choose_dtype(config: EngineConfig, device: torch.device) -> torch.dtype:
     return getattr(torch, config.dtype)
 
 
+def drafter_dtype(target: torch.dtype) -> torch.dtype:
+    """Of a drafter, and of the hidden states that it is sent. Both can pass the largest float16."""
+    return torch.bfloat16 if target == torch.float16 else target
+
+
 def spare_memory(device: torch.device, utilization: float) -> tuple[str, int]:
     """A name that identifies the device across processes, and the bytes that may still be taken on it."""
     if device.type != "cuda":

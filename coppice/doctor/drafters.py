@@ -92,9 +92,8 @@ def _overflow(probe: Probe, spec: DrafterSpec) -> Finding | None:
     """Nothing else can be measured on a drafter whose states are not numbers."""
     if probe.is_finite(spec):
         return None
-    if probe.dtype == torch.float16:
-        return Finding("problem", "dtype", "the drafter or its target overflows float16; set dtype to bfloat16")
-    return Finding("problem", "drafter", "its states hold NaN or infinity; download the weights again")
+    fix = "download the weights again, or set dtype to bfloat16 if the target overflows float16"
+    return Finding("problem", "drafter", f"its states hold NaN or infinity; {fix}")
 
 
 def _correction(topic: str, text: str, output: Path | None) -> Finding:
@@ -141,6 +140,9 @@ def _with_other_causality(config: ConfigFile) -> tuple[ConfigFile, str]:
     layers.pop("is_causal", None)
     other.values.pop("causal", None)
     other.get("dflash_config", {}).pop("causal", None)
+    if other.get("speculators_model_type"):
+        other.values["sliding_window_non_causal"] = False
+        return other, '"sliding_window_non_causal": false, with no is_causal'
     if _slides_causally(parse_drafter(other)):
         return other, "is_causal and causal removed"
     layers["is_causal"] = True

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from coppice_kernels.layouts import PAGE_SIZE
 
-from ..devices import choose_device, choose_dtype
+from ..devices import choose_device, choose_dtype, drafter_dtype
 from ..engine.engine import Engine
 from ..engine.executor import LocalExecutor
 from ..models.decoder import Target
@@ -43,7 +43,7 @@ class Probe:
     def __init__(self, pair: Pair, prompts: Sequence[list[int]] = ()) -> None:
         """Only the pair's target is used."""
         self.device = choose_device(pair.config)
-        self.dtype = choose_dtype(pair.config, self.device)
+        self.dtype = drafter_dtype(choose_dtype(pair.config, self.device))
         self.layers = len(pair.target.stack.layers)
         longest = min(_LONG_ON_GPU if self.device.type == "cuda" else _LONG_ON_CPU, pair.target.max_positions)
         self._answer_tokens = min(_ANSWER_TOKENS, longest // 2)
@@ -90,7 +90,7 @@ class Probe:
         self._head = (
             self.drafter.output.matrix().to(self.dtype)
             if self.drafter.output
-            else self._target.vocabulary.head_matrix()
+            else self._target.vocabulary.head_matrix().to(self.dtype)
         )
 
     def hidden(self, spec: DrafterSpec, sample: int, long: bool, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -110,6 +110,7 @@ class Probe:
         for attention, kind in zip(drafter.attentions, spec.stack.layers, strict=True):
             attention.kind = kind
         x = F.embedding(blocks.inputs, self.embedding if drafter.embedding is None else drafter.embedding)
+        x = x.to(self.dtype)
         if mask is not None:
             x = torch.cat([x[:, :, :1], mask.to(x.dtype).expand_as(x[:, :, 1:])], dim=2)
         with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):

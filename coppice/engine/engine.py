@@ -133,10 +133,8 @@ class Engine:
             mean = sum(self._drafted) / len(self._drafted)
             self._drafted = None
             if mean < USELESS_BELOW and self._executor.pair.config.load_format != "dummy":
-                in_float16 = self._executor.pair.config.dtype == "float16"
                 log.warning(
                     "the drafter gives only %.2f tokens a round, so it is probably not this model's or has wrong taps; "
-                    "the text is unaffected. Run `coppice doctor` with the same --model and --drafter%s",
+                    "the text is unaffected. Run `coppice doctor` with the same --model and --drafter",
                     mean,
-                    ". float16 also overflows some drafters: set dtype to bfloat16" if in_float16 else "",
                 )

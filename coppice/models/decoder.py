@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from coppice_kernels import Ops
 
+from ..devices import drafter_dtype
 from ..weights.sources import Weights
 from .experts import Experts
 from .latent import LatentAttention
@@ -72,7 +73,7 @@ class Stack(nn.Module):
             x = self.ranks.sum(layer.feed(ops, x))
         x, streams[len(self.layers) - 1] = self.norm(ops, x, residual)
         streams[len(self.layers)] = x
-        return x, torch.cat([streams[tap] for tap in taps], dim=1).to(x.dtype) if taps else None
+        return x, torch.cat([streams[tap] for tap in taps], dim=1).to(drafter_dtype(x.dtype)) if taps else None
 
 
 class Target(nn.Module):

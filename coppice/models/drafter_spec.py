@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ..errors import ConfigError
 from ..weights.config_file import ConfigFile
 from ..weights.formats import read_quantisation
 from ..weights.schemes import Quantisation
@@ -16,6 +17,22 @@ _ARCHITECTURES = {
 }
 _MARKOV_CANDIDATES = 64
 _MTP_DRAFTS = 7
+# Fields that change the forward pass in vLLM or SGLang, and the value that leaves it as ours is.
+_PLAIN = {
+    "is_neox_style": True,
+    "rope_is_neox_style": True,
+    "partial_rotary_factor": 1,
+    "attention_mode": "gqa",
+    "attention_value_scale": 1,
+    "attention_sink_bias": False,
+    "add_swa_attention_sink_bias": False,
+    "use_aux_hidden_state": True,
+    "input_embedding_scale": 1,
+    "output_multiplier": 1,
+    "logit_scale": 1,
+    "final_logit_softcapping": 0,
+}
+MASK_EMBEDDING_FILE = "mask_embedding.pt"
 
 
 @dataclass(frozen=True)
@@ -72,18 +89,37 @@ def _sliding_layers(config: ConfigFile) -> list[bool]:
     return [kind == "sliding_attention" for kind in kinds]
 
 
-def _layers(config: ConfigFile, dflash: ConfigFile, causal: bool | None) -> list[LayerSpec]:
+def _layers(config: ConfigFile, dflash: ConfigFile, speculators: bool) -> list[LayerSpec]:
     """A sliding layer is causal within the block and a full one is not, unless the config says otherwise."""
     sliding = _sliding_layers(config)
     all_slide = dflash.flag("use_swa") and not any(sliding)
     window = dflash.number("swa_window_size", 0, least=0)
     if not window and (all_slide or any(sliding)):
         window = config.number("sliding_window")
-    causal = _stated_flag(config, "is_causal", causal)
+    sliding_is_causal = not _stated_flag(dflash, "sliding_window_non_causal", speculators)
+    all_causal = _stated_flag(config, "is_causal", _stated_flag(dflash, "causal"))
     return [
-        LayerSpec(window=window if slides or all_slide else 0, causal=slides if causal is None else causal)
+        LayerSpec(
+            window=window if slides or all_slide else 0,
+            causal=slides and sliding_is_causal if all_causal is None else all_causal,
+        )
         for slides in sliding
     ]
+
+
+def _refuse_other_passes(outer: ConfigFile, config: ConfigFile, spec: DrafterSpec) -> None:
+    """Run as a plain drafter, such a one would leave the text right and the speed-up gone."""
+    plain = _PLAIN | {
+        "rope_dim": spec.stack.attention.head_dim,
+        "shift_label": spec.from_anchor,
+        "eagle_aux_hidden_state_layer_ids": [tap + 1 for tap in spec.taps],
+    }
+    sections = [outer.section(name) for name in ("dflash_config", "eagle_config")]
+    sections += [config.section(name) for name in ("rope_parameters", "rope_scaling")]
+    for section in (outer, config, *sections):
+        for name, value in plain.items():
+            section.expect(name, value)
+        section.expect("projector_type", None, "dspark")
 
 
 def _taps(config: ConfigFile, name: str) -> list[int]:
@@ -114,6 +150,11 @@ def _head(kind: str, outer: ConfigFile, dflash: ConfigFile) -> HeadSpec | None:
 
 
 def read_drafter(folder: Path) -> DrafterSpec:
+    if (folder / MASK_EMBEDDING_FILE).exists():
+        raise ConfigError(
+            f"{folder / MASK_EMBEDDING_FILE} replaces the mask token's embedding, which is not supported; "
+            "use a drafter that was trained without one"
+        )
     return parse_drafter(ConfigFile(folder / "config.json"))
 
 
@@ -125,19 +166,14 @@ def parse_drafter(outer: ConfigFile) -> DrafterSpec:
         config = outer.section("transformer_layer_config")
         dflash = outer
         taps = [tap - 1 for tap in _taps(outer, "aux_hidden_state_layer_ids")]
-        causal: bool | None = not _stated_flag(outer, "sliding_window_non_causal", True)
     else:
         outer.expect("architectures", *([name] for name in _ARCHITECTURES))
         kind = _ARCHITECTURES[outer.get("architectures", ["DFlashDraftModel"])[0]]
         config = outer
         dflash = outer.section("dflash_config", inherit=True)
         taps = _taps(dflash, "target_layer_ids")
-        causal = _stated_flag(dflash, "causal")
     config.expect("model_type", "qwen3")
-    for name, plain in (("input_embedding_scale", 1), ("output_multiplier", 1), ("final_logit_softcapping", 0)):
-        dflash.expect(name, plain)
-    dflash.expect("attention_mode", "gqa")
-    stack = read_stack(config, "qwen3", _layers(config, dflash, causal), None)
+    stack = read_stack(config, "qwen3", _layers(config, dflash, speculators), None)
     block_size = dflash.number("block_size", least=2)
     dflash.expect("target_hidden_size", stack.hidden_size)
     if kind == "dflash2":
@@ -145,7 +181,7 @@ def parse_drafter(outer: ConfigFile) -> DrafterSpec:
         stack = replace(stack, conv=conv)
     vocabulary = dflash.number("draft_vocab_size", stack.vocab_size)
     head = _head(kind, outer, dflash)
-    return DrafterSpec(
+    spec = DrafterSpec(
         stack=stack,
         taps=tuple(taps),
         target_layers=outer.number("num_target_layers") if outer.get("num_target_layers") is not None else None,
@@ -156,6 +192,8 @@ def parse_drafter(outer: ConfigFile) -> DrafterSpec:
         head=head and replace(head, candidates=min(head.candidates, vocabulary)),
         quantisation=read_quantisation(outer),
     )
+    _refuse_other_passes(outer, config, spec)
+    return spec
 
 
 def misfit(drafter: DrafterSpec, target: TargetSpec) -> str | None:

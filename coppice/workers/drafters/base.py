@@ -7,7 +7,7 @@ from torch import Tensor
 
 from coppice_kernels.layouts import NOWHERE, PLACE, TREE, Choices
 
-from ...devices import upload
+from ...devices import drafter_dtype, upload
 from ...models.batches import Cut
 from ...models.shards import Ranks
 from ...models.vocabulary import Vocabulary
@@ -32,6 +32,9 @@ class DrafterWorker(Worker):
         """Without the target's `vocabulary` to share, it loads its own copy."""
         assert pair.drafter
         super().__init__(pair, pair.drafter.stack, device)
+        if drafter_dtype(self.dtype) != self.dtype:
+            self.dtype = drafter_dtype(self.dtype)
+            vocabulary = None  # the target's is in its own type
         self.spec = pair.drafter
         self.head_in_use = self.spec.head
         self.vocabulary = self._load_vocabulary(vocabulary)

@@ -134,29 +134,22 @@ def test_a_clearly_better_causality_is_named_and_written(
 
 
 @pytest.mark.parametrize("matrix", ["fc", "layers.0.mlp.down_proj"])
-def test_a_drafter_that_overflows_float16_is_named_and_leaves_the_text_alone(
-    hybrid, trained, tmp_path, capsys, caplog, matrix
+def test_a_drafter_that_would_overflow_float16_drafts_as_well_beside_a_target_in_it(
+    hybrid, trained, tmp_path, capsys, matrix
 ):
     folder, target = trained
     tensors = load_file(folder / "model.safetensors")
     weight = tensors[f"{matrix}.weight"]
     loud = edited(folder, tmp_path / "loud", tensors | {f"{matrix}.weight": weight * (6e4 / weight.abs().max())})
-    status, report = doctor(capsys, f"{target} --drafter {loud} --dtype float16")
-    assert status == 1 and "problem dtype: the drafter or its target overflows float16" in report
+    assert "NaN" not in doctor(capsys, f"{target} --drafter {loud} --dtype float16")[1]
 
-    sampling = SamplingParams(max_tokens=52, ignore_eos=True)
-    plain, drafted = (
-        next(generate(hybrid.engine(drafter=str(loud), dtype="float16", **way), PROMPTS[:1], sampling))
-        for way in ({"speculation": "off"}, {"tree_nodes": 4})
-    )
-    assert drafted.token_ids == plain.token_ids
-    assert "float16 also overflows some drafters" in caplog.text
+    def answer(**way):
+        engine = hybrid.engine(**{"drafter": str(loud), "dtype": "float16", "tree_nodes": 16} | way)
+        return next(generate(engine, PROMPTS[:1], SamplingParams(max_tokens=52, ignore_eos=True)))
 
-
-def test_a_drafter_that_fits_float16_is_measured_in_it(trained, capsys):
-    folder, target = trained
-    status, report = doctor(capsys, f"{target} --drafter {folder} --dtype float16")
-    assert status == 0 and "ok      acceptance" in report
+    drafted, in_float32 = answer(), answer(dtype="float32")
+    assert drafted.token_ids == answer(speculation="off").token_ids
+    assert len(drafted.tokens_per_round) <= len(in_float32.tokens_per_round) + 2 < 50
 
 
 def test_a_config_without_taps_is_replaced(trained, tmp_path, capsys):

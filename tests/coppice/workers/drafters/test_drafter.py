@@ -1,15 +1,20 @@
 """The drafter's logits, which correct text says nothing about."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
 
+from coppice import ConfigError
 from coppice.models.decoder import Target
 from coppice.models.dflash import DFlash
+from coppice.models.drafter_spec import parse_drafter, read_drafter
 from coppice.models.shards import Ranks
 from coppice.pair import resolve
 from coppice.train.answers import Answer
 from coppice.train.blocks import draft_blocks, make_blocks, tap
+from coppice.weights.config_file import ConfigFile
 from coppice.workers.group import Workers
 from coppice_kernels import reference
 from tests.checkpoints import DEVICE, greedy, random_prompt, save_drafter
@@ -67,3 +72,46 @@ def test_context_is_right_after_long_paths_and_after_rounds_with_no_draft(hybrid
     text, served = logits_after(workers.know([prompt + greedy(hybrid.oracle, prompt, 40)]), prompt, 40)
     wanted = by_hand(hybrid.oracle, hybrid.drafter, text, VARIANTS["sliding then full"][1])
     torch.testing.assert_close(served, wanted, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("stated", "causal"), [(False, [True, False]), (True, [False, False]), (None, [False, False])])
+def test_speculators_causality_is_that_of_sliding_layers_alone(tmp_path, stated, causal):
+    layer = json.loads((save_drafter(tmp_path) / "config.json").read_text())
+    outer = {"speculators_model_type": "dflash", "aux_hidden_state_layer_ids": [1, 3], "mask_token_id": 95}
+    outer |= {"block_size": 16, "sliding_window_non_causal": stated, "transformer_layer_config": layer}
+    assert [layer.causal for layer in parse_drafter(ConfigFile(tmp_path, outer)).stack.layers] == causal
+
+
+@pytest.mark.parametrize("section", [None, "dflash_config", "rope_parameters"])
+@pytest.mark.parametrize(
+    ("name", "plain", "other"),
+    [
+        ("is_neox_style", True, False),
+        ("rope_is_neox_style", True, False),
+        ("partial_rotary_factor", 1.0, 0.5),
+        ("rope_dim", 16, 8),
+        ("attention_value_scale", None, 0.7),
+        ("attention_sink_bias", False, True),
+        ("add_swa_attention_sink_bias", False, True),
+        ("use_aux_hidden_state", True, False),
+        ("logit_scale", 1.0, 0.5),
+        ("shift_label", False, True),
+        ("projector_type", None, "domino"),
+        ("eagle_aux_hidden_state_layer_ids", [1, 3], [0, 2]),
+    ],
+)
+def test_a_field_that_changes_the_forward_pass_elsewhere_is_refused_by_name(hybrid, section, name, plain, other):
+    def parse(value):
+        values = json.loads((hybrid.drafter / "config.json").read_text())
+        (values.setdefault(section, {}) if section else values)[name] = value
+        return parse_drafter(ConfigFile(hybrid.drafter, values))
+
+    assert parse(plain).taps == (0, 2)
+    with pytest.raises(ConfigError, match=f"{name} is .*; supported"):
+        parse(other)
+
+
+def test_a_mask_embedding_of_its_own_is_refused(tmp_path):
+    (save_drafter(tmp_path) / "mask_embedding.pt").touch()
+    with pytest.raises(ConfigError, match=r"mask_embedding\.pt replaces"):
+        read_drafter(tmp_path)

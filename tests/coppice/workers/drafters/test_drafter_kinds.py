@@ -96,7 +96,7 @@ def test_the_speculators_layout_with_a_reduced_vocabulary(hybrid, tmp_path):
     del layer["dflash_config"], layer["block_size"]
     (tmp_path / "config.json").write_text(json.dumps(outer | {"transformer_layer_config": layer}))
     text, drafter, slots = drafted(hybrid, tmp_path)
-    wanted = hidden_by_hand(hybrid.oracle, tmp_path, text, [(24, True), (None, True)])[1:] @ tensors["lm_head.weight"].T
+    wanted = hidden_by_hand(hybrid.oracle, tmp_path, text, LAYERS)[1:] @ tensors["lm_head.weight"].T
     torch.testing.assert_close(drafter.logits(slots).cpu(), wanted, atol=3e-4, rtol=0)
     assert drafter.step(StepPlan(slots=(0,), nodes=40))[0, 0, 1] == kept[wanted[0].argmax()]
 
