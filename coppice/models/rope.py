@@ -11,20 +11,17 @@ from .spec import AttentionSpec
 _DEFAULT_SECTIONS = (11, 11, 10)  # as in transformers
 
 
-def _yarn_share(rope: dict[str, Any], dim: int) -> Tensor:
-    """How far each frequency moves to its stretched value: none for the fast ones, fully for the slow ones."""
+def _rates_and_gain(rope: dict[str, Any], dim: int) -> tuple[Tensor, float]:
+    """transformers has an initialiser for each kind of scaling, and none for plain RoPE."""
+    if rope["rope_type"] == "default":
+        return 1.0 / rope["rope_theta"] ** (torch.arange(0, dim, 2).float() / dim), 1.0
 
-    def index_with(turns: float) -> float:
-        return dim * math.log(rope["original_max_position_embeddings"] / (2 * math.pi * turns), rope["rope_theta"]) / 2
+    from transformers import ROPE_INIT_FUNCTIONS, PreTrainedConfig
 
-    low = index_with(rope.get("beta_fast") or 32)
-    high = index_with(rope.get("beta_slow") or 1)
-    if rope.get("truncate", True):
-        low = math.floor(low)
-        high = math.ceil(high)
-    low = max(low, 0)
-    high = min(high, dim - 1)
-    return ((torch.arange(dim // 2) - low) / ((high - low) or 1e-3)).clamp(0, 1)
+    config = PreTrainedConfig(head_dim=dim, hidden_size=dim, num_attention_heads=1)
+    config.max_position_embeddings = rope.get("original_max_position_embeddings")
+    config.rope_parameters = rope | {"partial_rotary_factor": 1.0}  # `dim` is the rotated part already
+    return ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
 
 
 def yarn_gain(rope: dict[str, Any], strength: float) -> float:
@@ -32,14 +29,6 @@ def yarn_gain(rope: dict[str, Any], strength: float) -> float:
     if rope["rope_type"] == "default":
         return 1.0
     return 1 + 0.1 * strength * math.log(max(rope["factor"], 1))
-
-
-def _yarn_attention_factor(rope: dict[str, Any]) -> float:
-    if rope.get("attention_factor"):
-        return rope["attention_factor"]
-    if rope.get("mscale") and rope.get("mscale_all_dim"):  # the second is in the softmax's scale already
-        return yarn_gain(rope, rope["mscale"]) / yarn_gain(rope, rope["mscale_all_dim"])
-    return yarn_gain(rope, 1)
 
 
 def _axis_of_each_rate(rope: dict[str, Any], count: int) -> Tensor:
@@ -52,22 +41,9 @@ def _axis_of_each_rate(rope: dict[str, Any], count: int) -> Tensor:
 
 class Rope:
     def __init__(self, spec: AttentionSpec, device: torch.device) -> None:
-        rope = spec.rope
-        dim = spec.rotary_dim
-        rates = 1.0 / rope["rope_theta"] ** (torch.arange(0, dim, 2).float() / dim)
-        self._gain = 1.0
-        match rope["rope_type"]:
-            case "linear":
-                rates = rates / rope["factor"]
-            case "llama3":
-                turns = rates * rope["original_max_position_embeddings"] / (2 * math.pi)
-                share = (rope["high_freq_factor"] - turns) / (rope["high_freq_factor"] - rope["low_freq_factor"])
-                rates = rates.lerp(rates / rope["factor"], share.clamp(0, 1))
-            case "yarn":
-                rates = rates.lerp(rates / rope["factor"], _yarn_share(rope, dim))
-                self._gain = _yarn_attention_factor(rope)
+        rates, self._gain = _rates_and_gain(spec.rope, spec.rotary_dim)
         self._rates = rates.to(device)
-        self._axes = _axis_of_each_rate(rope, len(rates)).to(device)
+        self._axes = _axis_of_each_rate(spec.rope, len(rates)).to(device)
 
     def at(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """Cosines and sines, [rows, rotary_dim / 2]. Among images, `positions` is [3, rows]: time, height and width."""

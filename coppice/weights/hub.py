@@ -4,23 +4,26 @@ A hub id may end in `@` and a revision: a branch, a tag or a commit. Within a pr
 commit that the revision first stood for. `commit_of` gives that commit, so that other processes can be held to it.
 """
 
+import errno
 import glob
 import logging
+import os
+import shutil
 import sys
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
-from fnmatch import fnmatch
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 from ..errors import ConfigError
 from .config_file import ConfigFile
 
-SMALL_FILES = ("*config.json", "*token*.json", "tokenizer.model", "vocab.*", "merges.txt", "chat_template*", "*.jinja")
+SMALL_FILES = ("*config.json", "*token*.json", "*token*.model", "vocab.*", "merges.txt", "chat_template*", "*.jinja")
 HEAD_FILE = "head/model.safetensors"  # in a folder of its own, where other servers do not look
 INDEX_FILE = "model.safetensors.index.json"
 WEIGHT_FILES = ("model*.safetensors", INDEX_FILE, HEAD_FILE)  # where there is an index, it names the files instead
-_DOWNLOADS_AT_ONCE = 8
+_DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS)
+_MOVE_CACHE = "set HF_HOME to a folder on another disk"
 log = logging.getLogger(__name__)
 
 
@@ -78,50 +81,56 @@ def _refuse_gguf(setting: str, name: str, files: list[str]) -> None:
 
 
 class _Repository:
-    """One commit of a hub repository. Files come one by one, since some mirrors lack `snapshot_download`'s listing."""
+    """One commit of a hub repository."""
 
     def __init__(self, name: str) -> None:
         from huggingface_hub import model_info
 
         self._id, _, revision = name.partition("@")
-        self._revision = revision or None  # the commit, once a file has come
-        self._folder: Path | None = None
+        self._revision = revision or None  # the commit, once anything has been fetched
+        self._files: list[str] = []
+        self._no_answer: Exception | None = None
+        # Only the cache is used if this fails. `snapshot_download` would wait for the hub with no time limit.
         try:
             siblings = model_info(self._id, revision=self._revision, timeout=10).siblings
-        except Exception:  # `_snapshot` then turns to the cache, or raises the reason
-            siblings = None
-        self.files = [file.rfilename for file in siblings or []]
+            self._files = [file.rfilename for file in siblings or []]
+        except Exception as error:
+            self._no_answer = error
 
-    def download(self, patterns: tuple[str, ...]) -> Path:
-        files = [file for file in self.files if any(fnmatch(file, pattern) for pattern in patterns)]
-        if files:
-            return self._download_files(files)
-        if self.files and self._folder:
-            return self._folder
-        self._folder = self._snapshot(patterns)
-        self._revision = self._folder.name
-        return self._folder
-
-    def _snapshot(self, patterns: tuple[str, ...]) -> Path:
-        """If the hub did not answer, the cache comes first: given a commit, huggingface_hub would retry or fail."""
+    def _snapshot(self, patterns: tuple[str, ...], **options: Any) -> Any:
         from huggingface_hub import errors, snapshot_download
 
-        download = partial(snapshot_download, self._id, revision=self._revision, allow_patterns=list(patterns))
-        if not self.files:
-            with suppress(errors.LocalEntryNotFoundError):
-                return Path(download(local_files_only=True))
-        return Path(download())
+        options |= {"allow_patterns": list(patterns), "local_files_only": self._no_answer is not None}
+        try:
+            return snapshot_download(self._id, revision=self._revision, **options)
+        except errors.LocalEntryNotFoundError as error:
+            raise (self._no_answer or error) from None
 
-    def download_weights(self) -> Path:
-        folder = self.download(SMALL_FILES)
-        self.download((INDEX_FILE,))
+    def download(self, setting: str, patterns: tuple[str, ...]) -> Path:
+        _refuse_gguf(setting, self._id, self._files)
+        folder = Path(self._snapshot(SMALL_FILES))
+        self._revision = folder.name
+        if patterns == SMALL_FILES:
+            return folder
+        if patterns == WEIGHT_FILES:
+            patterns = self._weight_files(folder)
+        lacking = [] if self._no_answer else [f for f in self._snapshot(patterns, dry_run=True) if f.will_download]
+        if not lacking:
+            return Path(self._snapshot(patterns))
+        size = sum(file.file_size for file in lacking)
+        _check_room(f"{setting} is {self._id}", size, folder.parents[1])
+        log.info("downloading %.1f GB of %s; if this is interrupted, finished files are kept", size / 1e9, self._id)
+        return Path(self._snapshot(patterns, tqdm_class=None if sys.stderr.isatty() else _logged_bar()))
+
+    def _weight_files(self, folder: Path) -> tuple[str, ...]:
+        self._snapshot((INDEX_FILE,))
         if (folder / INDEX_FILE).exists():
             shards = map(glob.escape, self._shards(folder / INDEX_FILE))
-            return self.download((*shards, "model.safetensors", HEAD_FILE))  # that one file goes before an index
-        top_level = [file for file in self.files if file.endswith(".safetensors") and "/" not in file]
+            return *shards, "model.safetensors", HEAD_FILE  # that one file goes before an index
+        top_level = [file for file in self._files if file.endswith(".safetensors") and "/" not in file]
         if top_level and not any(file.startswith("model") for file in top_level):
-            return self.download((*map(glob.escape, top_level), HEAD_FILE))
-        return self.download(WEIGHT_FILES)
+            return *map(glob.escape, top_level), HEAD_FILE
+        return WEIGHT_FILES
 
     def _shards(self, path: Path) -> list[str]:
         index = ConfigFile(path)
@@ -129,34 +138,39 @@ class _Repository:
         if not shards:
             raise index.refuse("weight_map", "is missing; use another revision")
         for shard in shards:
-            if self.files and shard not in self.files:
+            if self._files and shard not in self._files:
                 raise index.refuse("weight_map", f"names {shard}, which {self._id} lacks; use another revision")
         return shards
 
-    def _download_files(self, files: list[str]) -> Path:
-        from huggingface_hub import hf_hub_download
 
-        def download(file: str) -> str:
-            return hf_hub_download(self._id, file, revision=self._revision)
+def _check_room(subject: str, size: int, repository: Path) -> None:
+    """`repository` is its folder in the hub's cache."""
+    room = shutil.disk_usage(repository).free
+    for unfinished in repository.glob("blobs/*.incomplete"):  # another rank is fetching the same files
+        with suppress(FileNotFoundError):
+            room += unfinished.stat().st_size
+    if size > room:
+        raise ConfigError(
+            f"{subject}, which needs {size / 1e9:.1f} GB more, and the disk of {repository.parent} has "
+            f"{room / 1e9:.1f} GB free; make room there, or {_MOVE_CACHE}"
+        )
 
-        if self._folder is None:
-            # Asking by branch or tag makes the cache remember its commit, for a later start with no network.
-            self._folder = Path(download(files[0])).parents[files[0].count("/")]
-            self._revision = self._folder.name
-        missing = [file for file in files if not (self._folder / file).exists()]
-        are_weights = any(file.endswith(".safetensors") for file in missing)
-        if are_weights:
-            log.info("downloading the weights of %s; if this is interrupted, finished files are kept", self._id)
-        pool = ThreadPoolExecutor(_DOWNLOADS_AT_ONCE)
-        try:
-            downloads = [pool.submit(download, file) for file in missing]
-            for count, finished in enumerate(as_completed(downloads), 1):
-                finished.result()
-                if are_weights:
-                    log.info("downloaded %d of %d files", count, len(missing))
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
-        return self._folder
+
+def _logged_bar() -> type:
+    """Progress as lines of the log, for where there is no terminal."""
+    from huggingface_hub.utils import tqdm
+
+    class LoggedBar(tqdm):
+        def __init__(self, **options: Any) -> None:
+            super().__init__(**options | {"disable": True})
+            self._counts_files = "unit" not in options  # the other bars count bytes
+
+        def update(self, n: float | None = 1) -> None:
+            if self._counts_files:
+                self.n += n
+                log.info("downloaded %d of %d files", self.n, self.total)
+
+    return LoggedBar
 
 
 _repository = cache(_Repository)
@@ -164,16 +178,14 @@ _repository = cache(_Repository)
 
 @cache
 def _download(setting: str, name: str, patterns: tuple[str, ...]) -> Path:
-    from huggingface_hub import errors
+    from huggingface_hub import constants, errors
     from huggingface_hub.utils import disable_progress_bars
 
     if not sys.stderr.isatty():
         disable_progress_bars()
-    repository = _repository(name)
-    _refuse_gguf(setting, name, repository.files)
     hub_id, _, revision = name.partition("@")
     try:
-        return repository.download_weights() if patterns == WEIGHT_FILES else repository.download(patterns)
+        return _repository(name).download(setting, patterns)
     except errors.GatedRepoError:
         page = f"https://huggingface.co/{hub_id}"
         fix = f"it is gated: accept its terms at {page}, then run `hf auth login` or set HF_TOKEN"
@@ -185,5 +197,9 @@ def _download(setting: str, name: str, patterns: tuple[str, ...]) -> Path:
     except ConfigError:
         raise
     except Exception as error:  # the HTTP library's own errors have no base in common with the hub's
-        fix = f"it could not be downloaded ({error}); check the name and the network, or give a folder"
+        # By its text, since the Xet client is native code that passes on no errno.
+        if fault := next((text for text in map(os.strerror, _DISK_FAULTS) if text in str(error)), None):
+            fix = f"it cannot be stored in {constants.HF_HUB_CACHE} ({fault}); mend that, or {_MOVE_CACHE}"
+        else:
+            fix = f"it could not be downloaded ({error}); check the name and the network, or give a folder"
     raise ConfigError(f"{setting} is {name}, but {fix}")

@@ -1,13 +1,16 @@
-"""Downloads, from a mirror on loopback that has no tree listings."""
+"""Downloads, from a mirror on loopback."""
 
+import errno
 import hashlib
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -20,11 +23,14 @@ SHARDS = {"layers-0.safetensors": b"0", "outside.safetensors": b"1", "mtp.safete
 INDEX = {"model.safetensors.index.json": json.dumps({"weight_map": {name: name for name in SHARDS}}).encode()}
 PLAIN = {"head/model.safetensors": b"head", "config.json": CONFIG, "model.safetensors": b"body"}
 SHARDED = {"config.json": CONFIG, **INDEX, **SHARDS}
+HUGE = b"stands for more than any disk holds"
+TREE = object()
 OLD, NEW = "a" * 40, "b" * 40
 COMMITS = {
     "plain": {OLD: PLAIN | {"model.onnx": b"big"}, NEW: PLAIN | {"model.safetensors": b"newer"}},
     "sharded": {OLD: SHARDED | {"model-stale.safetensors": b"x", "consolidated.safetensors": b"x"}},
     "torn": {OLD: {"config.json": CONFIG, **INDEX}},
+    "huge": {OLD: {"config.json": CONFIG, "model.safetensors": HUGE}},
     "small": {OLD: {"config.json": CONFIG, "q4_k_m.gguf": b"x"}},
 }
 # For each line of settings: the commit and the folder of weights, or the error.
@@ -41,6 +47,10 @@ for settings in json.loads(sys.argv[1]):
 """
 
 
+def size(body):
+    return 10**15 if body == HUGE else len(body)
+
+
 class Mirror(BaseHTTPRequestHandler):
     def route(self):
         match self.path.split("?")[0].strip("/").split("/"):
@@ -49,7 +59,7 @@ class Mirror(BaseHTTPRequestHandler):
             case ["api", "models", "owner", name, "revision", revision]:
                 return name, revision, None
             case ["api", "models", "owner", name, "tree", revision]:
-                return name, revision, "no such file"
+                return name, revision, TREE
             case ["owner", name, "resolve", revision, *file]:
                 return name, revision, "/".join(file)
         return "", "main", None
@@ -61,9 +71,11 @@ class Mirror(BaseHTTPRequestHandler):
         body = b""
         if files:
             listing = {"id": f"owner/{name}", "sha": commit, "siblings": [{"rfilename": each} for each in files]}
-            body = files.get(file, b"") if file else json.dumps(listing).encode()
+            if file is TREE:
+                listing = [{"type": "file", "path": each, "size": size(files[each]), "oid": each} for each in files]
+            body = json.dumps(listing).encode() if file in (None, TREE) else files.get(file, b"")
         self.send_response(200 if body else 404)
-        self.send_header("Content-Length", str(len(body)))
+        self.send_header("Content-Length", str(size(body)))
         self.send_header("ETag", hashlib.sha256(body).hexdigest())
         self.send_header("X-Repo-Commit", commit)
         if not files:
@@ -99,17 +111,33 @@ def held(line):
     return {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 
 
-def test_only_the_files_that_are_needed_come_and_they_stay_for_offline_use(hub):
+def test_only_the_files_that_are_needed_come_and_they_stay_for_offline_use(hub, tmp_path):
     good = [{"model": "owner/plain"}, {"model": "owner/sharded"}, {"model": "owner/plain", "revision": "v2"}]
-    bad = [{"model": "owner/torn"}, {"model": "owner/small"}, {"model": "owner/plain", "revision": "v9"}]
-    plain, sharded, tagged, torn, gguf, unknown = hub.ask(*good, *bad)
+    bad = [{"model": f"owner/{name}"} for name in ("torn", "small", "plain@v9", "huge")]
+    plain, sharded, tagged, torn, gguf, unknown, huge = hub.ask(*good, *bad)
+    assert re.search(r"needs 1000000.0 GB more, and the disk of .* has \d+.\d GB free; .*HF_HOME", huge)
     assert (held(plain), held(sharded)) == (PLAIN, SHARDED)
     assert tagged.startswith(NEW) and held(tagged)["model.safetensors"] == b"newer"
     assert "names layers-0.safetensors" in torn and "GGUF" in gguf and "no revision v9; set revision" in unknown
     assert hub.ask(*good, {"model": "owner/plain", "revision": OLD}, offline="1") == [plain, sharded, tagged, plain]
     hub.shutdown()
     hub.server_close()
-    assert hub.ask({"model": "owner/sharded", "revision": OLD}) == [sharded]
+    for listing in tmp_path.glob("*/trees/*"):  # a cache that was filled file by file has none
+        listing.unlink()
+    cached, absent = hub.ask({"model": "owner/sharded", "revision": OLD}, {"model": "owner/absent"})
+    assert cached == sharded and "check the name and the network" in absent
+
+
+@pytest.mark.parametrize(
+    "error",
+    [OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)), RuntimeError("IO: No space left on device (os error 28)")],
+)
+def test_a_disk_that_fills_up_is_not_blamed_on_the_network(monkeypatch, error):
+    monkeypatch.setattr("huggingface_hub.model_info", Mock(return_value=Mock(siblings=[])))
+    monkeypatch.setattr("huggingface_hub.snapshot_download", Mock(side_effect=error))
+    with pytest.raises(ConfigError, match=r"cannot be stored in .*No space left on device.*HF_HOME") as raised:
+        resolve(EngineConfig(model="owner/full"))
+    assert "network" not in str(raised.value)
 
 
 def test_a_push_during_or_after_the_start_changes_nothing(hub):
