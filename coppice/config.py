@@ -20,6 +20,14 @@ _CACHE_DTYPES = one_of("auto", "int8").with_synonyms(fp8="int8", fp8_e4m3="int8"
 log = logging.getLogger(__name__)
 
 
+def _one_or_several(value: Any) -> Any:
+    words = TEXTS.tidy(value)
+    return words[0] if isinstance(words, tuple) and len(words) == 1 else words
+
+
+_KEYS = replace(TEXTS, tidy=_one_or_several, allows=lambda value: TEXT.allows(value) or TEXTS.allows(value))
+
+
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig(Settings):
     model: str = setting(DEFAULT_MODEL, TEXT, "the target: a hub id or a folder")
@@ -153,7 +161,9 @@ class ServerConfig(EngineConfig):
     override_generation_config: Mapping[str, Any] | None = setting(
         None, OBJECT, "sampling defaults, in place of those in the model's generation_config.json"
     )
-    api_key: str | None = setting(None, TEXT, "the bearer token that clients must send; by default $COPPICE_API_KEY")
+    api_key: str | tuple[str, ...] | None = setting(
+        None, _KEYS, "the bearer tokens that clients may send, each with its own cache; by default $COPPICE_API_KEY"
+    )
     allowed_origins: tuple[str, ...] | None = setting(None, TEXTS, "web origins whose pages may call the API, or *")
     allowed_media_domains: tuple[str, ...] | None = setting(
         None, TEXTS, "hosts that images may be fetched from; by default only data: URLs are taken"
@@ -184,6 +194,10 @@ class ServerConfig(EngineConfig):
     def own_template(self) -> str | None:
         return self.chat_template
 
+    @property
+    def api_keys(self) -> tuple[str, ...]:
+        return (self.api_key,) if isinstance(self.api_key, str) else self.api_key or ()
+
     def with_key_from(self, environment: Mapping[str, str]) -> Self:
         """A key in the settings comes first."""
         keys = [self.api_key, *map(environment.get, KEY_VARIABLES)]
@@ -197,8 +211,7 @@ class ServerConfig(EngineConfig):
         for name in ("disk_cache_dir", "learned_dir"):
             if (path := getattr(config, name)) and not os.path.isabs(path):
                 raise ConfigError(f"{name} is {path}; give an absolute path, which each replica's node will use")
-        if config.api_key and re.fullmatch(r"\$\{\w+\}", config.api_key):
-            raise ConfigError(
-                f"api_key is {config.api_key}, which YAML does not expand; set {KEY_VARIABLES[0]} instead"
-            )
+        for key in config.api_keys:
+            if re.fullmatch(r"\$\{\w+\}", key):
+                raise ConfigError(f"api_key is {key}, which YAML does not expand; set {KEY_VARIABLES[0]} instead")
         return config

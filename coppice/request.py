@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from .errors import RequestError
+from .grammar.constraint import CallMarks
 from .grammar.judge import Judge, judge_for
 from .vision.places import Image
 from .vision.spec import VisionSpec
@@ -23,7 +24,7 @@ class SamplingParams:
     top_k: int = 0  # 0 is off
     top_p: float = 1.0
     min_p: float = 0.0
-    seed: int | None = None  # None draws one
+    seed: int | None = None  # None or -1 draws one
     stop_token_ids: tuple[int, ...] = ()
     ignore_eos: bool = False
     presence_penalty: float = 0.0  # these two count the output
@@ -34,9 +35,12 @@ class SamplingParams:
     grammar: str | None = None  # in llguidance's Lark syntax, where `start: %json {...}` is a JSON schema
     reasoning_end: str | None = None  # the output starts as reasoning, which this text ends; the grammar binds after it
     thinking_token_budget: int | None = None  # tokens after which `reasoning_end` is forced
+    call_marks: CallMarks | None = None  # if the reasoning may hold tool calls, inside which that is never done
     tree_nodes: int | None = None  # 1 is no speculation; None leaves it to the engine
 
     def __post_init__(self) -> None:
+        if self.seed == -1:  # as in vLLM and llama.cpp
+            object.__setattr__(self, "seed", None)
         most_tokens = self.max_tokens or math.inf
         budget = self.thinking_token_budget
         for name, holds, rule in (

@@ -65,7 +65,7 @@ class Conversations:
 
 
 def _start(request: "Request") -> int:
-    return zlib.crc32(request.cache_salt.encode(errors="replace"))
+    return zlib.crc32(f"{request.tenant}\n{request.cache_salt}".encode(errors="replace"))
 
 
 class ConversationRouter(RequestRouter):

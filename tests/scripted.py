@@ -21,6 +21,7 @@ from tests.checkpoints import ROOT, SMOL
 
 CHAT, COMPLETIONS, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
 HELLO = {"messages": [{"role": "user", "content": "hi"}]}
+BREAK = "\uffff"  # in a script's text, the end of a token
 RUNS = (1, 2, 3, 7, 16, 999)
 EOS, VOCABULARY = 2, 49152 + 64
 TEMPLATES = {form: ROOT / f"tests/data/templates/{form}.jinja" for form in ("xml", "json")}
@@ -46,6 +47,11 @@ def call(form, arguments=ARGUMENTS, name="save"):
     values = {key: value if isinstance(value, str) else json.dumps(value) for key, value in arguments.items()}
     lines = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
     return f"<tool_call>\n<function={name}>\n{lines}</function>\n</tool_call>"
+
+
+def spelt(text):
+    """The text, for a `Script` to write with no token for any of its tags."""
+    return text.replace("<", f"<{BREAK}")
 
 
 def with_tags(folder, more=()):
@@ -76,6 +82,9 @@ class Script:
     def prompt(self):
         return self.tokenizer.decode(self.requests[-1].prompt_token_ids, special=True)
 
+    def encode(self, text):
+        return [token for part in text.split(BREAK) for token in self.tokenizer.encode(part)]
+
     async def limits(self):
         return RequestLimits(VOCABULARY, self.context, (EOS,), 64, self.model)
 
@@ -88,7 +97,7 @@ class Script:
         self.requests.append(request)
         sampling, done = request.sampling, request.resumed_tokens
         room = sampling.max_tokens or self.context - len(request.prompt_token_ids)
-        tokens = [*self.tokenizer.encode(self.text), EOS][done:][:room]
+        tokens = [*self.encode(self.text), EOS][done:][:room]
         size = 1 if sampling.tree_nodes == 1 else self.run
         self.open += 1
         try:

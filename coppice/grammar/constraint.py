@@ -1,7 +1,8 @@
 """Which tokens a constrained request may draw at each node of a tree: its grammar and its thinking budget."""
 
+import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
@@ -11,11 +12,98 @@ if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
 
+_LONGEST_GAP = 16  # bytes of blank space between a call's opening tag and its head
+
+
+class CallMarks(NamedTuple):
+    """How a tool call is known in the output."""
+
+    opening: str
+    head: str  # what follows that in a real call, as against a mention of the tag
+    closing: str
+
+
 class _Thought(NamedTuple):
     """Reasoning so far."""
 
-    tokens: int
-    tail: bytes  # enough to see the closing text across tokens
+    tokens: int = 0
+    tail: bytes = b""  # the last of its text, enough to see a tag across tokens
+    # Models make calls without closing their reasoning. `opening` is between a call's tag and its head; `after` is at
+    # a call's end, and `gap` one line break later, where the next call may begin.
+    place: Literal["words", "opening", "call", "after", "gap"] = "words"
+    forced: int = 0  # tokens of the closing tag
+
+
+class _Tag:
+    """It is known by its token if it has one, so that the same text in ordinary tokens only quotes it."""
+
+    def __init__(self, vocabulary: "LLTokenizer", text: str) -> None:
+        self.text = text.encode()
+        self.tokens = vocabulary.tokenize_bytes(self.text)
+        self._has_a_token = len(self.tokens) == 1 and vocabulary.is_special_token(self.tokens[0])
+
+    def rest(self, token: int, text: bytes) -> bytes | None:
+        """What comes after the tag, if `token` has completed it. `text` ends with that token's."""
+        if self._has_a_token:
+            return b"" if token == self.tokens[0] else None
+        _, found, rest = text.partition(self.text)
+        return rest if found else None
+
+
+class _Reasoning:
+    """The rules of one request's reasoning."""
+
+    def __init__(self, vocabulary: "LLTokenizer", end: str, budget: int | None, calls: CallMarks | None) -> None:
+        self._vocabulary = vocabulary
+        self._budget = math.inf if budget is None else budget
+        self._end = _Tag(vocabulary, end)
+        self._call_tags = calls and (_Tag(vocabulary, calls.opening), _Tag(vocabulary, calls.closing))
+        self._head = calls.head.encode() if calls else b""
+        self._tail_bytes = _LONGEST_GAP + max(len(text.encode()) for text in (end, *(calls or ())))
+        self._line_break = vocabulary.tokenize_bytes(b"\n")[:1]
+
+    def after(self, thought: _Thought, token: int) -> _Thought | None:
+        """The reasoning with one more token, or None if that token closes it."""
+        piece = self._vocabulary.decode_bytes([token])
+        text = thought.tail + piece
+        if self._end.rest(token, text) is not None:
+            return None
+        is_forced = thought.tokens >= self._budget and thought.place != "call"
+        forced = thought.forced + 1 if is_forced and token == self._next_of_end(thought) else 0
+        thought = thought._replace(tokens=thought.tokens + 1, tail=text, forced=forced)
+        if self._call_tags:
+            thought = self._among_calls(thought, token, piece, *self._call_tags)
+        return thought._replace(tail=thought.tail[-self._tail_bytes :])
+
+    def _among_calls(self, thought: _Thought, token: int, piece: bytes, opening: _Tag, closing: _Tag) -> _Thought:
+        text = thought.tail
+        if thought.place == "call":
+            rest = closing.rest(token, text)
+            return thought if rest is None else thought._replace(tail=rest, place="after")
+        if thought.place != "opening":
+            rest = opening.rest(token, text)
+            if rest is None:
+                return thought._replace(place="gap" if thought.place == "after" and piece.isspace() else "words")
+            text = rest
+        begun = text.lstrip()
+        if begun.startswith(self._head):
+            return thought._replace(tail=begun, place="call")
+        may_be_a_call = self._head.startswith(begun) and len(text) - len(begun) <= _LONGEST_GAP
+        return thought._replace(tail=text, place="opening" if may_be_a_call else "words")
+
+    def _next_of_end(self, thought: _Thought) -> int:
+        return self._end.tokens[min(thought.forced, len(self._end.tokens) - 1)]
+
+    def choices(self, thought: _Thought) -> list[int] | None:
+        """The only tokens that may come next, once the budget has run out. A call is never broken into."""
+        if thought.tokens < self._budget or thought.place in ("opening", "call"):
+            return None
+        choices = [self._next_of_end(thought)]
+        if self._call_tags and thought.place != "words":  # a call before a forced end would be taken for musing
+            opening = self._call_tags[0].tokens
+            choices += [*self._vocabulary.eos_tokens, *(opening if len(opening) == 1 else ())]
+            choices += self._line_break if thought.place == "after" else ()
+        return choices
 
 
 def _is_allowed(mask: np.ndarray, token: int) -> bool:
@@ -37,14 +125,16 @@ class Constraint:
     """A request's place in its reasoning and then its grammar. A mask has a bit for each token, the lowest first."""
 
     def __init__(
-        self, tokens: "LLTokenizer", grammar: str | None, reasoning_end: str | None, budget: int | None
+        self,
+        tokens: "LLTokenizer",
+        grammar: str | None,
+        reasoning_end: str | None,
+        budget: int | None,
+        call_marks: CallMarks | None = None,
     ) -> None:
-        self._tokens = tokens
-        self._budget = budget
         self._at_start = None if grammar is None else compiled(tokens, grammar).result()
-        self._end = (reasoning_end or "").encode()
-        self._forced = tokens.tokenize_bytes(self._end)
-        self._thought = _Thought(0, b"") if reasoning_end else None
+        self._reasoning = _Reasoning(tokens, reasoning_end or "", budget, call_marks)
+        self._thought = _Thought() if reasoning_end else None
         self._answer: list[int] = []
         self._ends = set(tokens.eos_tokens)
         self._restart()
@@ -54,16 +144,11 @@ class Constraint:
         if self._matcher:
             self._matcher.consume_tokens(self._answer)
 
-    def _after(self, thought: _Thought, token: int) -> _Thought | None:
-        """The reasoning with one more token, or None if that token closes it."""
-        text = thought.tail + self._tokens.decode_bytes([token])
-        return None if self._end in text else _Thought(thought.tokens + 1, text[-len(self._end) :])
-
     def advance(self, tokens: Sequence[int]) -> bool:
         """Take drawn tokens. False if they end the output before the grammar is satisfied, as when it hits a limit."""
         for token in tokens:
             if self._thought:
-                self._thought = self._after(self._thought, token)
+                self._thought = self._reasoning.after(self._thought, token)
             elif self._matcher and token in self._ends:
                 return self._matcher.is_accepting()
             elif self._matcher:
@@ -72,12 +157,12 @@ class Constraint:
         return True
 
     def _fill(self, mask: np.ndarray, thought: _Thought | None) -> None:
-        if thought and self._budget is not None and thought.tokens >= self._budget:
-            mask.fill(0)
-            forced_so_far = min(thought.tokens - self._budget, len(self._forced) - 1)
-            _allow(mask, [self._forced[forced_so_far]], True)
-        elif thought and self._matcher:
-            _allow(mask, list(self._ends), False)  # the answer is still owed
+        if thought:
+            if choices := self._reasoning.choices(thought):
+                mask.fill(0)
+                _allow(mask, choices, True)
+            if self._matcher:
+                _allow(mask, list(self._ends), False)  # the answer is still owed
         elif self._matcher:
             self._matcher.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)
             if self._matcher.is_error():
@@ -98,7 +183,7 @@ class Constraint:
                 if not _is_allowed(masks[node], token):
                     continue
                 if thought or not self._matcher:
-                    visit(child, thought and self._after(thought, token), path)
+                    visit(child, thought and self._reasoning.after(thought, token), path)
                 elif token not in self._ends:
                     self._matcher.consume_token(token)
                     visit(child, None, [*path, token])

@@ -3,7 +3,7 @@
 import json
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from inspect import signature
 from itertools import takewhile
@@ -13,7 +13,8 @@ from typing import Any, Literal
 import jinja2
 
 from ..errors import ConfigError, RequestError
-from .controls import MARK, markers
+from .controls import MARK, THINK, THINK_END, markers
+from .results import in_order_of_calls
 
 Message = dict[str, Any]  # as in OpenAI's chat API, with `Content` as its content
 Schema = dict[str, Any]
@@ -26,6 +27,8 @@ _QUESTION = {"role": "user", "content": "Is this question kept?"}
 _ANSWER = {"role": "assistant", "content": "This is its answer."}
 _REMINDER_TAGS = ("<system-reminder>", "</system-reminder>")  # round what an agent adds in its user's name
 _ATTACHMENTS = re.compile(r"Attached \S+ from tool result:")  # how OpenCode sends a tool's images, in that name too
+# Claude Code starts its system prompt with this line. It changes with each request, so would defeat the cache.
+_BILLING_LINE = re.compile(r"\s*x-anthropic-billing-header:[^\n]*(\n(\r?\n)*|$)", re.IGNORECASE)
 UNSEEN_IMAGE = "[An image was left out here: this model cannot see images.]"
 # In a message's text, this stands for an image that the template is to write. It is random so that no text holds it.
 SHOWN_IMAGE = secrets.token_hex(16)
@@ -48,6 +51,11 @@ def without_images(content: Content) -> str:
     if isinstance(content, str):
         return content
     return "\n".join(part if isinstance(part, str) else UNSEEN_IMAGE for part in content)
+
+
+def without_billing_line(system_text: str) -> str:
+    line = _BILLING_LINE.match(system_text)
+    return system_text[line.end() :] if line else system_text
 
 
 @dataclass(frozen=True)
@@ -97,6 +105,22 @@ def _message_for_template(message: Message) -> Message:
     if calls := result.pop("tool_calls", None):
         result["tool_calls"] = [_call_for_template(call) for call in calls]
     return result
+
+
+def _messages_for_template(messages: Sequence[Message]) -> Iterator[Message]:
+    for message in map(_message_for_template, in_order_of_calls(messages)):
+        if message["role"] != "system" or not message["content"]:
+            yield message
+        elif text := without_billing_line(message["content"]):
+            yield message | {"content": text}
+
+
+def _inline_reasoning_length(answer: Message) -> int:
+    """Some clients keep an answer's reasoning at the start of its content. Any other `</think>` there is quoted."""
+    before, end, after = answer["content"].partition(THINK_END)
+    stands_alone = end and before[-1:] in ("", "\n") and after[:1] in ("", "\n")
+    is_markup = "reasoning_content" not in answer and (before.lstrip().startswith(THINK) or stands_alone)
+    return len(before + end) if is_markup else 0
 
 
 def _is_agents_own(text: str) -> bool:
@@ -217,7 +241,7 @@ class ChatRenderer:
         The leading system messages are joined, and later ones stay in place. An aside after a tool's result joins that
         result: as a user's message it would end the turn, and templates drop the reasoning of turns that have ended.
         """
-        messages = [_message_for_template(message) for message in messages]
+        messages = list(_messages_for_template(messages))
         leading = list(takewhile(lambda message: message["role"] == "system", messages))
         arranged = []
         asides: dict[int, list[str]] = {}  # by the place of the result that they join
@@ -235,8 +259,14 @@ class ChatRenderer:
         return arranged
 
     def _marked(self, message: Message) -> Message:
-        mark = self._as_answered if message["role"] == "assistant" else self._as_text
-        return mark(_with_image_parts(message))
+        if message["role"] != "assistant":
+            return self._as_text(_with_image_parts(message))
+        inline = message["content"][: _inline_reasoning_length(message)]
+        marked = self._as_answered(message | {"content": message["content"].removeprefix(inline)})
+        # The block's own two tags stay markup.
+        block = re.fullmatch(rf"(\s*{THINK}|)(.*?)({THINK_END}|)", inline, re.DOTALL)
+        assert block
+        return marked | {"content": block[1] + self._as_answered(block[2]) + block[3] + marked["content"]}
 
     def render(
         self,

@@ -13,7 +13,8 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, normalizers
 
-ANSWER_TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>")  # which models write, and replies are read by
+THINK, THINK_END = "<think>", "</think>"
+ANSWER_TAGS = (THINK, THINK_END, "<tool_call>", "</tool_call>")  # which models write, and replies are read by
 # Digits pass through every filter of a template unchanged. They are random only so that no text holds them by chance.
 MARK = str(10**19 + secrets.randbelow(9 * 10**19))
 _TAG = re.compile(r"<\S+>|\[\S+\]")
@@ -58,11 +59,12 @@ def markers(added: Collection[AddedToken]) -> tuple[Marker, Marker]:
     """One for what people wrote, and one for the model's own earlier answers.
 
     A reply shows the tokens that are not special, so in an answer their text stands for them. It hides the others, so
-    their text is something that the model spelt out.
+    their text is something that the model spelt out. So is the text of the tags round reasoning, which it takes out.
     """
     controls = [token for token in added if _is_control(token)]
     hidden = [token.content for token in controls if token.special and token.content not in ANSWER_TAGS]
-    return Marker([token.content for token in controls]), Marker(hidden)
+    thinking = [token.content for token in controls if token.content in (THINK, THINK_END)]
+    return Marker([token.content for token in controls]), Marker(hidden + thinking)
 
 
 class MarkedEncoder:

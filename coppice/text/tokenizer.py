@@ -4,7 +4,10 @@ import codecs
 import re
 from collections.abc import Callable, Collection, Sequence
 from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
 
+from tokenizers import Regex, pre_tokenizers
 from tokenizers.decoders import ByteLevel
 
 from ..errors import ConfigError, RequestError
@@ -29,15 +32,31 @@ def has_tokenizer(model: str) -> bool:
     return any((folder / name).exists() for name in _TOKENIZER_FILES)
 
 
+def _load(folder: Path) -> Any:
+    """As the release's files say. A class such as `Qwen2Tokenizer` would put its own split rule in place of theirs."""
+    from transformers import AutoTokenizer, TokenizersBackend  # slow to import, and workers do not need them
+
+    loader = TokenizersBackend if (folder / "tokenizer.json").exists() else AutoTokenizer
+    tokenizer = loader.from_pretrained(folder)
+    # An export that went through such a class has the wrong rule in tokenizer.json, and still the right one here.
+    if rule := tokenizer.init_kwargs.get("pretokenize_regex"):
+        tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+            [
+                pre_tokenizers.Split(Regex(rule), "isolated"),
+                pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+            ]
+        )
+    return tokenizer
+
+
 class Tokenizer:
     def __init__(self, model: str, chat_template: str | None = None, allow_control_tokens: bool = False) -> None:
-        from transformers import AutoTokenizer  # slow to import, and workers do not need it
-
         if not has_tokenizer(model):
             raise ConfigError(f"model is {model}, which has no tokenizer.json; copy it there from the model's release")
-        self._tokenizer = AutoTokenizer.from_pretrained(fetch("model", model, SMALL_FILES))
+        self._tokenizer = _load(fetch("model", model, SMALL_FILES))
         self.chat = ChatRenderer(self._tokenizer, chat_template, allow_control_tokens)
         self._added = self._tokenizer.added_tokens_decoder
+        self._added_ids = {added.content: token for token, added in self._added.items()}
         self._bytes: dict[int, bytes] = {}
 
     @property
@@ -46,7 +65,7 @@ class Tokenizer:
 
     def added_id(self, text: str) -> int | None:
         """The token that was added to the vocabulary for just this text."""
-        return next((token for token, added in self._added.items() if added.content == text), None)
+        return self._added_ids.get(text)
 
     @cached_property
     def _marked_encoder(self) -> MarkedEncoder:

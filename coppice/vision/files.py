@@ -2,14 +2,16 @@
 
 import hashlib
 import io
+import struct
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+import PIL.ExifTags
 import PIL.Image
-import PIL.ImageOps
+from PIL.Image import Transpose
 
 from ..errors import RequestError
 from .places import Image
@@ -20,16 +22,66 @@ MOST_IMAGE_BYTES = 20 * 2**20
 MOST_IMAGE_PIXELS = 8192 * 8192
 _MOST_ASPECT = 200  # transformers' processor takes no longer strip
 _REMEMBERED = 4096
+_PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+_MOST_METADATA_BYTES = 1000  # zlib unpacks no more than about a thousandfold
+_TURNS = {  # by EXIF's orientation
+    2: Transpose.FLIP_LEFT_RIGHT,
+    3: Transpose.ROTATE_180,
+    4: Transpose.FLIP_TOP_BOTTOM,
+    5: Transpose.TRANSPOSE,
+    6: Transpose.ROTATE_270,
+    7: Transpose.TRANSVERSE,
+    8: Transpose.ROTATE_90,
+}
+
+
+def _without_large_metadata(png: bytes) -> bytes:
+    """Pillow refuses a whole file for a colour profile or a text that unpacks to over 1 MiB. Neither is needed."""
+    kept = []
+    start, at = 0, len(_PNG_SIGNATURE)
+    while at + 8 <= len(png):
+        length, kind = struct.unpack_from(">I4s", png, at)
+        end = at + length + 12  # with the length, the kind and the checksum
+        if kind in (b"iCCP", b"zTXt", b"iTXt") and length > _MOST_METADATA_BYTES:
+            kept.append(png[start:at])
+            start = end
+        at = end
+    return b"".join([*kept, png[start:]])
 
 
 def _open(file: bytes) -> PIL.Image.Image:
     """This reads the header alone."""
+    if file.startswith(_PNG_SIGNATURE):
+        file = _without_large_metadata(file)
     return PIL.Image.open(io.BytesIO(file), formats=FORMATS)
+
+
+def _turn(picture: PIL.Image.Image) -> Transpose | None:
+    """Only this tag is read. `ImageOps.exif_transpose` writes the others out again, and fails on a mistyped one."""
+    try:
+        return _TURNS.get(picture.getexif().get(PIL.ExifTags.Base.Orientation, 1))
+    except Exception:  # a viewer shows a photo whose EXIF data is damaged as it is stored
+        return None
+
+
+def _in_eight_bits(picture: PIL.Image.Image) -> PIL.Image.Image:
+    """Pillow scales 16-bit colour as it reads it, but would clip 16-bit grey."""
+    if not picture.mode.startswith("I"):
+        return picture
+    levels = np.asarray(picture)
+    grey = (levels >> 8).astype(np.uint8)
+    if "transparency" in picture.info:
+        grey[levels == picture.info["transparency"]] = 255
+    return PIL.Image.fromarray(grey)
 
 
 def _decode(file: bytes) -> PIL.Image.Image:
     """As a viewer shows it: upright, and on white where it is transparent. Of an animation, the first frame."""
-    picture = PIL.ImageOps.exif_transpose(_open(file))
+    stored = _open(file)
+    stored.load()
+    picture = _in_eight_bits(stored)
+    if (turn := _turn(stored)) is not None:
+        picture = picture.transpose(turn)
     if picture.has_transparency_data:
         white = PIL.Image.new("RGBA", picture.size, "white")
         picture = PIL.Image.alpha_composite(white, picture.convert("RGBA"))
@@ -53,7 +105,7 @@ class ImageReader:
             **spec.pixel_settings,
         )
         # A client sends every image of a conversation again in each turn, so those that decoded are remembered.
-        self._grids: OrderedDict[bytes, tuple[int, int]] = OrderedDict()  # by digest, the oldest first
+        self._grids: OrderedDict[tuple[str, bytes], tuple[int, int]] = OrderedDict()  # the oldest first
         self._lock = threading.Lock()
 
     def measure(self, file: bytes, field: str = "image") -> int:
@@ -74,19 +126,20 @@ class ImageReader:
         rows, columns = self._grid(width, height)
         return rows * columns
 
-    def read(self, file: bytes, field: str = "image") -> Image:
+    def read(self, file: bytes, field: str = "image", tenant: str = "") -> Image:
         """It is decoded to the end, so that a damaged file fails its own request and never reaches a worker."""
         self.measure(file, field)
         digest = hashlib.sha256(file).digest()
-        grid = self._grids.get(digest)
+        known_as = tenant, digest  # or the time taken would tell that another has sent this file
+        grid = self._grids.get(known_as)
         if grid is None:
             try:
                 grid = self._grid(*_decode(file).size)
             except Exception:
                 raise RequestError(field, "cannot be decoded; send the whole file") from None
         with self._lock:
-            self._grids[digest] = grid
-            self._grids.move_to_end(digest)
+            self._grids[known_as] = grid
+            self._grids.move_to_end(known_as)
             if len(self._grids) > _REMEMBERED:
                 self._grids.popitem(last=False)
         return Image(file, digest, *grid)

@@ -50,7 +50,9 @@ class Constraints:
         if not sampling.constrained:
             return
         tokens = _vocabulary(self._pair)
-        constraint = Constraint(tokens, sampling.grammar, sampling.reasoning_end, sampling.thinking_token_budget)
+        constraint = Constraint(
+            tokens, sampling.grammar, sampling.reasoning_end, sampling.thinking_token_budget, sampling.call_marks
+        )
         constraint.advance(admission.tokens[admission.prompt_length :])  # output from before a preemption
         self._by_slot[admission.slot] = constraint
 

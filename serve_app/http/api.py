@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import secrets
 import time
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import AsyncExitStack, aclosing, contextmanager
@@ -31,8 +30,9 @@ from .dialects.messages import MessageBody
 from .dialects.replies import StreamedRefusal
 from .dialects.responses import ResponseBody
 from .dialects.tokens import DetokenizeBody, TokenizeBody
-from .door import EventStream, Intake, Places, while_connected
+from .door import SOCKET_BYTES, HeldReply, Intake, Places, while_connected
 from .errors import ApiError
+from .keys import Keys
 from .limits import BoundedTokenizer
 from .metrics import Metrics
 
@@ -74,7 +74,7 @@ class _Routes:
     def __init__(self, config: ServerConfig, backend: Backend) -> None:
         self._backend = backend
         self._config = config
-        self._key = config.api_key
+        self._keys = Keys(config.api_keys)
         self._intake = Intake()
         self._places = Places(config.max_open_requests)
         self._resumer = Resumer(backend.generate, config.recovery_timeout)
@@ -91,16 +91,7 @@ class _Routes:
         self._log = ConversationLog(config.log_conversations) if config.log_conversations else None
 
     async def authorise(self, http: HttpRequest) -> None:
-        if not self._key:
-            return
-        scheme, _, token = http.headers.get("authorization", "").partition(" ")
-        bearer = token if scheme.lower() == "bearer" else ""
-        sent = (bearer, http.headers.get("x-api-key", ""))
-        # Headers are decoded as Latin-1, so this gives back the bytes that were sent.
-        if not any(secrets.compare_digest(key.encode("latin-1"), self._key.encode()) for key in sent):
-            raise ApiError(
-                401, "send the server's API key as `Authorization: Bearer KEY` or `x-api-key`", code="invalid_api_key"
-            )
+        http.state.tenant = self._keys.tenant(http.headers)
 
     async def page(self) -> Response:
         page = resources.files(__package__).joinpath("page.html").read_bytes()
@@ -155,7 +146,7 @@ class _Routes:
 
         def read(raw: bytes, limits: RequestLimits) -> tuple[B, T | None]:
             """The work is left undone if it has images to open."""
-            body = kind.parse(raw)
+            body = kind.parse(raw, http.state.tenant)
             self._check_name(body.model or self._name)
             with _in_terms_of(body):
                 must_wait = limits.vision and body.shows_images(self._template)
@@ -171,17 +162,25 @@ class _Routes:
                     made = await self._intake.open_images(lambda: work(body, limits))
             return body, made
 
+    def _of_any_size(self, reply: dict[str, Any]) -> Response:
+        """A large reply takes a place until it has been read."""
+        text = json.dumps(reply)
+        until_read = AsyncExitStack()
+        if len(text) > SOCKET_BYTES:
+            until_read.callback(self._places.take(1))
+        return HeldReply.whole(text, until_read.aclose)
+
     async def tokenize(self, http: HttpRequest) -> Response:
         _, reply = await self._read(
             http, TokenizeBody, lambda body, limits: body.tokenize(self._template, limits.max_model_len)
         )
-        return _json(reply)
+        return self._of_any_size(reply)
 
     async def detokenize(self, http: HttpRequest) -> Response:
         _, reply = await self._read(
             http, DetokenizeBody, lambda body, limits: body.detokenize(self._template, limits.vocab_size)
         )
-        return _json(reply)
+        return self._of_any_size(reply)
 
     async def count_tokens(self, http: HttpRequest) -> Response:
         _, (prompt,) = await self._read(http, MessageBody, lambda body, _: body.prompts(self._template))
@@ -199,9 +198,10 @@ class _Routes:
                 reply = body.reply(run)
                 updates = run.updates(self._resumer.generate, self._metrics, self._log)
                 if not body.stream:
-                    return _json(await while_connected(http.receive, reply.whole(updates)))
+                    whole = await while_connected(http.receive, reply.whole(updates))
+                    return HeldReply.whole(json.dumps(whole), until_answered.pop_all().aclose)
                 events = await until_answered.enter_async_context(aclosing(reply.events(updates)))
-                return EventStream(events, until_answered.pop_all().aclose)
+                return HeldReply.events(events, until_answered.pop_all().aclose)
 
         return answer
 

@@ -4,20 +4,22 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
-from typing import TypeVar
+from typing import Self, TypeVar
 
 from fastapi import Request as HttpRequest
 from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from .errors import ApiError
 
 MOST_HELD_BYTES = 512 * 2**20  # of all the bodies that are arriving or waiting to be parsed
 UPLOAD_SECONDS = 300
+SOCKET_BYTES = 2**16  # a reply of this size fits the connection's own buffers, read or not
 _LARGE_BYTES = 2**18
 _CLIENT_LEFT = 499  # nginx's status for it. Only the log sees it
 T = TypeVar("T")
+Closed = Callable[[], Awaitable[None]]
 
 
 def _client_left() -> ApiError:
@@ -114,17 +116,42 @@ async def while_connected(receive: Receive, work: Awaitable[T]) -> T:
             await asyncio.wait([working])
 
 
-class EventStream(StreamingResponse):
-    """Server-sent events. However the stream ends, and even if it never starts, `closed` is awaited."""
+class HeldReply(StreamingResponse):
+    """A reply whose request stays open until the client has read it.
 
-    def __init__(self, events: AsyncIterator[str], closed: Callable[[], Awaitable[None]]) -> None:
-        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        super().__init__(events, media_type="text/event-stream", headers=headers)
+    Serve's proxy takes all that it is sent, and keeps it for as long as the client does not read. It says that the
+    connection is over only once the reply's end has gone out. However that ends, and even if the reply never starts,
+    `closed` is awaited.
+    """
+
+    def __init__(self, parts: AsyncIterator[str], headers: dict[str, str], closed: Closed) -> None:
+        super().__init__(parts, headers=headers)
         self._closed = closed
 
+    @classmethod
+    def events(cls, events: AsyncIterator[str], closed: Closed) -> Self:
+        kind = "text/event-stream; charset=utf-8"
+        return cls(events, {"Content-Type": kind, "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}, closed)
+
+    @classmethod
+    def whole(cls, ascii_json: str, closed: Closed) -> Self:
+        async def once() -> AsyncIterator[str]:
+            yield ascii_json
+
+        return cls(once(), {"Content-Type": "application/json", "Content-Length": str(len(ascii_json))}, closed)
+
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        sent = 0
+
+        async def counting(message: Message) -> None:
+            nonlocal sent
+            sent += len(message.get("body", b""))
+            await send(message)
+
         try:
             with suppress(ApiError, OSError):  # both mean that the client left
-                await while_connected(receive, self.stream_response(send))
+                await while_connected(receive, self.stream_response(counting))
+                if sent > SOCKET_BYTES:
+                    await _client_gone(receive)
         finally:
             await self._closed()

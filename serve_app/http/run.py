@@ -36,8 +36,7 @@ class Choice:
         self.request = request
         self.cached_tokens = 0
         self.answered = prompt.answered
-        parser = prompt.parser() if prompt.parser else None
-        self.transcript = Transcript(tokenizer, stops, request.sampling.min_tokens, parser)
+        self.transcript = Transcript(tokenizer, prompt, stops, request.sampling.min_tokens)
 
 
 class Run:

@@ -34,11 +34,12 @@ def test_a_conversation_moves_only_from_a_full_replica_to_a_much_emptier_one():
     assert send(conversations, [1, 2, 3, 4, 5, 6], {"a": 1, "c": 0}) == "c"  # its replica has gone
 
 
-def test_only_the_stable_part_must_repeat_and_salts_keep_apart():
+def test_only_the_stable_part_must_repeat_and_salts_and_tenants_keep_apart():
     conversations = Conversations(4)
     assert send(conversations, [1, 2, 99], stable_tokens=2) == "a"
     assert send(conversations, [1, 2, 3, 4]) == "a"
     assert send(conversations, [1, 2, 3, 4], cache_salt="other") == "b"
+    assert send(conversations, [1, 2, 3, 4], tenant="other") == "c"
 
 
 def test_the_least_recent_prompts_are_forgotten(monkeypatch):

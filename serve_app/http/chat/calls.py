@@ -22,6 +22,16 @@ FUNCTION_STEM = FUNCTION_END.removesuffix(">")
 PARAMETER_STEM = "</param"
 _TAIL = re.compile(r"""[\w/="'-]*""")
 _BLANKS = re.compile(r"[ \t]*")
+_SPELT = "\udc3c"  # half of a surrogate pair, which no decoded text holds
+
+
+def as_spelt(tag: str) -> str:
+    """A tag that is only quoted, changed so that no parser takes it for markup. Its length stays the same."""
+    return tag.replace("<", _SPELT, 1)
+
+
+def unspelt(text: str) -> str:
+    return text.replace(_SPELT, "<")
 
 
 class Piece(NamedTuple):
@@ -32,7 +42,7 @@ class Piece(NamedTuple):
 class Calls:
     OPENERS: tuple[str, ...] = (CALL,)  # the marks at which `read` takes over
     HEAD: str  # what comes after the opening tag in a real call, as against a mention of the tag
-    LEFTOVERS: tuple[str, ...] = (CALL_STEM, FUNCTION_STEM, PARAMETER_STEM)
+    LEFTOVERS: tuple[str, ...] = (CALL_STEM, as_spelt(CALL_STEM), FUNCTION_STEM, PARAMETER_STEM)
 
     def __init__(self, reader: Reader, tools: Sequence[Tool], emit: Callable[[Piece], None]) -> None:
         self._reader = reader
@@ -90,7 +100,7 @@ class Calls:
         """Drops markup that closes a call once too often, and returns the blank space after it."""
         gap = yield from self._reader.span()
         while mark := (yield from self._reader.take(*self.LEFTOVERS)):
-            if mark.startswith("<"):
+            if unspelt(mark).startswith("<"):
                 yield from self._tail()
             gap = yield from self._reader.span()
         return gap

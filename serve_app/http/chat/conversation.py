@@ -24,6 +24,7 @@ class Conversation:
     effort: str | None = None
     thinking_budget: int | None = None
     ending: Ending = "header"
+    tenant: str = ""
 
 
 def new_question(messages: list[Message]) -> Message | None:

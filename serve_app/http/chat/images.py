@@ -103,7 +103,7 @@ class ChatImages:
             roles.append(role)
         return roles
 
-    def open(self, messages: list[Message]) -> tuple[list[Message], list[Image]]:
+    def open(self, messages: list[Message], tenant: str) -> tuple[list[Message], list[Image]]:
         """The messages with `SHOWN_IMAGE` for each image that the model will see, and those images in order."""
         if not self.are_in(messages):
             return messages, []
@@ -124,13 +124,13 @@ class ChatImages:
                     part = _Found(part.url, f"image {len(found) + 1}", is_asked_about=message is question)
                     found.append(part)
                 contents[place].append(part)
-        self._read_all(found)
+        self._read_all(found, tenant)
         messages = list(messages)
         for place, parts in contents.items():
             messages[place] = messages[place] | {"content": _as_text(parts)}
         return messages, [each.image for each in found if each.image]
 
-    def _read_all(self, found: list[_Found]) -> None:
+    def _read_all(self, found: list[_Found], tenant: str) -> None:
         """Every limit is checked before the first image is decoded."""
         assert self.limits
         if len(found) > MOST_IMAGES:
@@ -143,7 +143,7 @@ class ChatImages:
             each.tokens = reader.measure(each.file)
 
         def decode(each: _Found) -> None:
-            each.image = reader.read(each.file)
+            each.image = reader.read(each.file, tenant=tenant)
 
         for each in found:
             each.attempt(measure)

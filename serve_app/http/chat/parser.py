@@ -1,12 +1,12 @@
 """Splitting a chat's output into reasoning, text and tool calls, with one result however the text is cut."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 from coppice.text.chat import Tool
 
-from .calls import Calls, Piece
+from .calls import Calls, Piece, unspelt
 from .conversation import CALL, THINK, THINK_END, ToolForm
 from .json_calls import JsonCalls
 from .markdown import Markdown
@@ -22,8 +22,16 @@ class Parser:
     """Feed it, end it, and take its `pieces` whenever you like."""
 
     def __init__(
-        self, start: Start, form: ToolForm = "json", tools: Sequence[Tool] = (), one_call: bool = False
+        self,
+        start: Start,
+        form: ToolForm = "json",
+        tools: Sequence[Tool] = (),
+        one_call: bool = False,
+        before_stop: Callable[[str], str] = str,
     ) -> None:
+        """All that comes after the reasoning passes through `before_stop`, which may hold some back or cut it."""
+        self._before_stop = before_stop
+        self._answering = False
         self._form = form
         self._tools = tools
         self._one_call = one_call
@@ -46,7 +54,7 @@ class Parser:
         return bool(self._calls.count) and not self._broken
 
     def feed(self, text: str) -> None:
-        self._reader.add(text)
+        self._reader.add(self._before_stop(text) if self._answering else text)
         next(self._reading, None)
 
     def end(self, cut: bool) -> None:
@@ -56,7 +64,7 @@ class Parser:
 
     def _emit(self, piece: Piece) -> None:
         if piece.text:
-            self.pieces.append(piece)
+            self.pieces.append(Piece(piece.kind, unspelt(piece.text)))
 
     def _emit_of_call(self, piece: Piece) -> None:
         if self._doubted is None:
@@ -88,15 +96,24 @@ class Parser:
                 self.thinking = True
         if self.thinking:
             yield from self._reasoning()
+        if start != "answer":
+            self._markdown = Markdown()
+        self._begin_answer()
         if self._openers:
             yield from self._answer()
         else:
             while (yield from reader.peek()):
-                self._emit(Piece("text", "".join(self._space) + reader.rest()))
-                self._space.clear()
+                self._emit(Piece("text", reader.rest()))
         if not self._calls.count:
             self._emit(Piece("text", "".join(self._space)))
         self.done = True
+
+    def _begin_answer(self) -> None:
+        """What has already arrived of the answer has not yet been searched for stop strings."""
+        arrived = "".join(self._space) + self._reader.rest()
+        self._space.clear()
+        self._answering = True
+        self._reader.add(self._before_stop(arrived))
 
     def _reasoning(self) -> Reading[None]:
         """Reads to the end of the block. From the start of a call on, the text is held.
@@ -124,7 +141,6 @@ class Parser:
             answered = yield from reader.peek()
             self._settle("".join(held), may_call=not answered and not reader.cut)
         self._space = [gap]
-        self._markdown = Markdown()
 
     def _settle(self, held: str, may_call: bool) -> None:
         """Passes on the held end of a reasoning block: its whole calls if it `may_call`, and the rest as reasoning."""

@@ -8,12 +8,14 @@ from functools import partial
 from typing import Any
 
 from coppice import RequestError
+from coppice.grammar.constraint import CallMarks
 from coppice.text.chat import Message, Tool, without_images
+from coppice.text.results import in_order_of_calls
 from coppice.text.tokenizer import Tokenizer
 from coppice.vision.places import Image
 
 from .calls import FUNCTION
-from .conversation import CALL, THINK, THINK_END, Conversation, ToolForm, new_question, past_call
+from .conversation import CALL, CALL_END, TAGS, THINK, THINK_END, Conversation, ToolForm, new_question, past_call
 from .effort import EffortWords
 from .grammars import Grammar
 from .images import ChatImages, position_among
@@ -27,6 +29,7 @@ _SAMPLE_LOOP: list[Message] = [
     {"role": "assistant", "content": "", "tool_calls": [past_call("call00001", "look", {"word": "coppice"})]},
     {"role": "tool", "tool_call_id": "call00001", "content": "A small wood."},
 ]
+_ALL_TEXT = partial(Parser, "answer")
 
 
 @dataclass(frozen=True)
@@ -40,8 +43,10 @@ class Prompt:
     grammar_field: str = "response_format"  # the request's field to name if the grammar fails
     reasoning_end: str | None = None
     thinking_budget: int | None = None
+    call_marks: CallMarks | None = None
     banned: int | None = None  # a token that the output may not hold
-    parser: Callable[[], Parser] | None = None  # None if the output is all text
+    parser: Callable[..., Parser] = _ALL_TEXT  # it still takes `before_stop`
+    tags: tuple[str, ...] = ()  # the markup that the parser reads
     images: tuple[Image, ...] = ()
     scored: bool = False  # its own tokens get log-probabilities
     answered: bool = True  # false if scores are all that is wanted
@@ -159,7 +164,7 @@ class Template:
         return max(len(token_ids) - len(self.tokenizer.encode_rendered(tail)), 0)
 
     def prompt(self, chat: Conversation) -> Prompt:
-        messages, images = self.images.open(chat.messages)
+        messages, images = self.images.open(in_order_of_calls(chat.messages), chat.tenant)  # images move with results
         prompt = self._prompt(replace(chat, messages=messages))
         if not images:
             return prompt
@@ -210,5 +215,7 @@ class Template:
             reasoning_end=THINK_END if thinks else None,
             thinking_budget=budget if thinks else None,
             banned=self.tokenizer.added_id(CALL) if calls_are_forbidden else None,
-            parser=None if is_all_text else partial(Parser, start, form or "json", tools, not several_calls),
+            call_marks=CallMarks(CALL, FUNCTION if form == "xml" else "{", CALL_END) if thinks and tools else None,
+            parser=partial(Parser, start, form or "json", tools, not several_calls),
+            tags=() if is_all_text else TAGS,
         )

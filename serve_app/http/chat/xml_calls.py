@@ -4,7 +4,7 @@ import json
 import re
 from typing import Literal, NamedTuple
 
-from .calls import CALL_STEM, FUNCTION, FUNCTION_STEM, PARAMETER_STEM, Calls
+from .calls import CALL_STEM, FUNCTION, FUNCTION_STEM, PARAMETER_STEM, Calls, as_spelt
 from .conversation import CALL
 from .parameters import types
 from .reader import Reading, Sink
@@ -35,7 +35,7 @@ def _drop(text: str) -> None:
 
 
 class XmlCalls(Calls):
-    OPENERS = (CALL, FUNCTION)
+    OPENERS = (CALL, FUNCTION, as_spelt(CALL))
     HEAD = FUNCTION
 
     def _name(self, start: str = "") -> Reading[tuple[str, str]]:
@@ -76,6 +76,10 @@ class XmlCalls(Calls):
 
     def read(self, opener: str) -> Reading[None]:
         reader = self._reader
+        if opener == as_spelt(CALL):  # what it opens is quoted too
+            yield from reader.span()
+            yield from reader.take(FUNCTION)
+            return
         has_outer_tag = opener == CALL
         if has_outer_tag:
             yield from self._skip_repeated_openers()

@@ -114,9 +114,10 @@ class Format(Strict):
 
 class Body(Strict):
     model: str | None = None
+    _tenant: str = ""
 
     @classmethod
-    def parse(cls, body: bytes) -> Self:
+    def parse(cls, body: bytes, tenant: str = "") -> Self:
         check_body(body)
         try:
             parsed = cls.model_validate_json(body)
@@ -129,6 +130,7 @@ class Body(Strict):
         for name, value in (parsed.model_extra or {}).items():
             if name in _UNSUPPORTED and value is not None and value not in _UNSUPPORTED[name]:
                 raise RequestError(name, "is not supported on this route; leave it out", "unsupported_parameter")
+        parsed._tenant = tenant
         return parsed
 
     def field_name(self, name: str) -> str:
@@ -195,14 +197,17 @@ class Generation(Body):
             **given,
             max_tokens=self._most_tokens(prompt, limits),
             min_tokens=self.min_tokens or 0,
+            seed=self.seed,
             top_k=defaults.top_k if self.top_k is None else max(self.top_k, 0),
             stop_token_ids=tuple(self.stop_token_ids or ()),
             ignore_eos=bool(self.ignore_eos),
             logit_bias=logit_bias,
             logprobs=self._logprobs(),
-            grammar=prompt.grammar,
+            # Compiled grammars are kept by their text, and the time saved must not tell of another tenant's.
+            grammar=prompt.grammar and f"{prompt.grammar}\n# {self._tenant}",
             reasoning_end=prompt.reasoning_end,
             thinking_token_budget=prompt.thinking_budget,
+            call_marks=prompt.call_marks,
             tree_nodes=1 if self.speculation else self.tree_nodes,
         )
 
@@ -222,6 +227,7 @@ class Generation(Body):
                 stable_tokens=prompt.stable_tokens,
                 turn_start=prompt.turn_start,
                 cache_salt=self.cache_salt or "",
+                tenant=self._tenant,
                 trace=self._traced(),
                 images=prompt.images,
                 score_prompt=prompt.scored,
@@ -236,7 +242,8 @@ class Generation(Body):
                 raise RequestError("n", f"{rule}; ask for fewer choices")
             for i in range(self._choices_each()):
                 # Drawn here, not in the engine, since resuming and the conversation log need it.
-                seeded = replace(sampling, seed=secrets.randbits(63) if self.seed is None else self.seed + i)
+                seed = secrets.randbits(63) if sampling.seed is None else (sampling.seed + i) % 2**63
+                seeded = replace(sampling, seed=seed)
                 own = replace(request, id=f"{identity}-{len(choices)}", sampling=seeded)
                 choices.append(Choice(own, prompt, template.tokenizer, self._stops()))
         return Run(identity, model, template.tokenizer, choices, self._choices_each(), self.field_name(blamed))
@@ -282,8 +289,9 @@ class Chat(Generation):
         chat = self._with_reasoning_fields(self.conversation())
         _check_size(chat)
         budget = chat.thinking_budget if self.thinking_token_budget is None else self.thinking_token_budget
+        chat = replace(chat, variables=self.chat_template_kwargs or {}, thinking_budget=budget, tenant=self._tenant)
         try:
-            return [template.prompt(replace(chat, variables=self.chat_template_kwargs or {}, thinking_budget=budget))]
+            return [template.prompt(chat)]
         except RequestError as error:
             if error.field != "grammar":
                 raise

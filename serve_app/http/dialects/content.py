@@ -2,9 +2,9 @@
 
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, ValidationInfo
 
-from coppice.text.chat import Content, Image, joined
+from coppice.text.chat import Content, Image, joined, without_billing_line
 
 from .bodies import text_of
 
@@ -27,9 +27,15 @@ def _part(part: Any) -> str | Image:
     return image_of(part) if is_image else text_of([part])
 
 
-def _content(value: Any) -> Content | None:
+def system_parts(parts: list[Any]) -> list[Any]:
+    """The billing line may start any of them, and is no longer at a start once they are joined."""
+    return [kept for part in parts if (kept := without_billing_line(part) if isinstance(part, str) else part)]
+
+
+def _content(value: Any, info: ValidationInfo) -> Content | None:
     if isinstance(value, list):
-        return joined(list(map(_part, value)))
+        parts = list(map(_part, value))
+        return joined(system_parts(parts) if (info.data or {}).get("role") in ("system", "developer") else parts)
     if value is None or isinstance(value, str):
         return value
     raise ValueError("should be a string, or a list of parts")

@@ -14,7 +14,7 @@ from ..chat.template import Prompt
 from ..errors import ApiError
 from ..run import Run, Update
 from .bodies import Chat, Effort, Format, StopStrings, Strict, ToolName, text_of
-from .content import Parts, image_of
+from .content import Parts, image_of, system_parts
 from .replies import Json, Reply, Section, SectionsReply, gather, named_event
 
 _DELTAS = {
@@ -23,7 +23,6 @@ _DELTAS = {
     "call": ("input_json_delta", "partial_json"),
 }
 _NEEDS = {"text": ("text",), "thinking": ("thinking",), "tool_use": ("id", "name"), "tool_result": ("tool_use_id",)}
-_BILLING = "x-anthropic-billing-header:"  # a system block that changes with each request, so would defeat the cache
 
 
 def _input(arguments: str) -> Json:
@@ -157,7 +156,7 @@ class Turn(Strict):
             }
             yield {
                 "role": self.role,
-                "content": joined(parts),
+                "content": joined(system_parts(parts) if self.role == "system" else parts),
                 **{name: value for name, value in extra.items() if value},
             }
 
@@ -207,9 +206,7 @@ class MessageBody(Chat):
     @field_validator("system", mode="before")
     @classmethod
     def _joined(cls, value: Any) -> Any:
-        if isinstance(value, list):
-            value = [block for block in value if not text_of([block]).startswith(_BILLING)]
-        return text_of(value)
+        return joined(system_parts([text_of([block]) for block in value])) if isinstance(value, list) else value
 
     def field_name(self, name: str) -> str:
         form = "output_format" if self.output_format else "output_config.format"

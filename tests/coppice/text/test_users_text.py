@@ -72,7 +72,7 @@ def test_ordinary_chats_and_an_answers_own_tags_keep_transformers_ids(pair):
     (ours, theirs), rng = pair, random.Random(1)
     for _ in range(60):
         written = "".join(rng.choices(WORDS[:-2], k=6))
-        chat = loop(written, rng.choice([written, "<tool_call>", call("xml"), "a </think> b"]))
+        chat = loop(written, rng.choice([written, "<tool_call>", call("xml")]))
         assert ours.encode_chat(*chat) == by_transformers(theirs, *chat, tokenize=True)
     inline = [{"role": "user", "content": "a <"}, {"role": "assistant", "content": "<think>\nhm\n</think>\n\nYes"}]
     assert ours.encode_chat(inline) == by_transformers(theirs, inline, [], tokenize=True)

@@ -3,11 +3,13 @@
 import json
 import multiprocessing
 import shutil
+import struct
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import PIL.Image
+import PIL.PngImagePlugin
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -255,6 +257,25 @@ def test_pictures_are_seen_as_a_viewer_shows_them(reader):
     turned = reader.read(picture(64, 32, format="JPEG", exif=exif))
     assert (turned.rows, turned.columns) == (8, 4)
     assert all(reader.read(picture(64, 32, format=format)).columns == 8 for format in ("JPEG", "WEBP", "GIF"))
+
+
+def test_sixteen_bit_grey_is_scaled(reader):
+    levels = np.random.default_rng(0).integers(256, size=(16, 16), dtype=np.uint8)
+    deep, plain = (reader.read(saved(PIL.Image.fromarray(grey))) for grey in (levels * np.uint16(257), levels))
+    assert np.array_equal(reader.patches(deep), reader.patches(plain))
+
+
+def test_metadata_that_a_viewer_passes_over_fails_no_picture(reader):
+    notes = PIL.PngImagePlugin.PngInfo()
+    notes.add_text("workflow", "a" * 2**21, zip=True)
+    for metadata in ({"icc_profile": bytes(2**21)}, {"pnginfo": notes}):
+        found = reader.patches(reader.read(picture(32, 16, **metadata)))
+        assert np.array_equal(found, reader.patches(reader.read(picture(32, 16))))
+    orientation = struct.pack("<HHII", 0x0112, 3, 1, 6)
+    resolution_as_text = struct.pack("<HHI4s", 0x011A, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + orientation + resolution_as_text + bytes(4)
+    turned = reader.read(picture(64, 32, format="JPEG", exif=exif))
+    assert (turned.rows, turned.columns) == (8, 4)
 
 
 def test_bad_files_are_refused_and_limits_come_before_decoding(reader):

@@ -171,6 +171,13 @@ def test_fields_reach_the_engine_and_harmless_ones_are_ignored(script, client):
     assert client.get("/v1/models").json()["data"][0]["id"] == "smol"
 
 
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_seed_of_minus_one_is_no_seed(script, client, route):
+    for _ in range(2):
+        client.post(route, json=ROUTES[route] | {"seed": -1})
+    assert len({request.sampling.seed for request in script.requests} - {None, -1}) == 2
+
+
 def test_an_engine_failure_is_reported_everywhere(script, client):
     script.fail = True
     assert (client.get("/health").status_code, client.post(CHAT, json=HELLO).status_code) == (503, 503)
@@ -396,3 +403,21 @@ def test_a_model_with_no_template_completes_with_its_own_defaults_and_wants_the_
         sampling = script.requests[0].sampling
         assert (sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p) == (0.6, 5, 0.5, 0.1)
         assert "no chat template" in client.post(CHAT, json=HELLO).json()["error"]["message"]
+
+
+def test_each_key_is_a_tenant_on_every_route_and_after_a_resume():
+    with serving(api_key=["first", "second"]) as (script, client):
+        script.text, script.run = "a b", 2
+
+        def tenants(key):
+            script.requests.clear()
+            for route, body in ROUTES.items():
+                script.flaky = route == COMPLETIONS
+                assert client.post(route, json=body | {"tenant": "x"}, headers={"x-api-key": key}).is_success
+            assert any(request.resumed_tokens for request in script.requests)
+            (tenant,) = {request.tenant for request in script.requests}
+            assert key not in repr(script.requests)
+            return tenant
+
+        assert len({tenants("first"), tenants("second"), ""}) == 3
+        assert client.post(CHAT, json=HELLO, headers={"x-api-key": "third"}).status_code == 401

@@ -139,6 +139,13 @@ def test_in_messages_and_in_tool_results(request, server, route):
     )  # written in a text, it is text
 
 
+def test_images_stay_with_results_that_come_out_of_order(qwen):
+    made = [{"id": name, "function": {"name": "look", "arguments": "{}"}} for name in "ab"]
+    results = [result(CHAT, TALL) | {"tool_call_id": "b"}, result(CHAT, WIDE) | {"tool_call_id": "a"}]
+    sent = qwen.request(CHAT, user(CHAT, "hi"), {"role": "assistant", "tool_calls": made}, *results)
+    assert [image.file for image in sent.images] == [WIDE, TALL]
+
+
 def test_the_places_where_later_turns_resume_allow_for_images(qwen):
     sent = qwen.request(CHAT, user(CHAT, WIDE, "a"), ANSWERED, result(CHAT, TALL))
     assert qwen.text(sent.prompt_token_ids[: sent.turn_start]).endswith(f"{shown(6)}a<|im_end|>\n")

@@ -4,6 +4,8 @@ import asyncio
 import json
 import logging
 import random
+import subprocess
+import sys
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +21,7 @@ from serve_app.http import door, limits
 from serve_app.http.chat.grammars import Grammar
 from serve_app.http.chat.schema_work import check_schema_work
 from serve_app.http.dialects.chat_completions import ChatBody
+from tests.checkpoints import ROOT
 from tests.hostile import PAST_LIMITS, TREE, fuzz_once, nested_definitions, real_tool, saying, with_schema, with_tools
 from tests.scripted import CHAT, HELLO, TEMPLATES, serving, with_tags
 from tests.serve_app.prometheus import samples
@@ -157,6 +160,37 @@ def test_a_request_ends_when_its_connection_is_lost(script, client, stream, loss
     wait_for(lambda: script.open == 0, "the choices to end", 30)
     script.pause_at = None
     assert client.post(CHAT, json=HELLO | {"n": 100}).is_success
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_request_is_open_until_its_client_has_read_the_reply(script, client, stream):
+    """Serve's proxy takes the whole reply at once, and reports the connection's end when the client has had it."""
+    script.text, script.run = "word " * 200, 999
+    body = HELLO | {"stream": stream, "n": 100}
+    unread, sent, has_read = [{"type": "http.request", "body": json.dumps(body).encode()}], [], threading.Event()
+
+    async def receive():
+        while not (unread or has_read.is_set()):
+            await asyncio.sleep(0.01)
+        return unread.pop() if unread else {"type": "http.disconnect"}
+
+    async def send(message):
+        sent.append(message)
+
+    scope = {"type": "http", "method": "POST", "path": CHAT, "headers": [], "query_string": b""}
+    replying = client.portal.start_task_soon(client.app, scope, receive, send)
+    wait_for(lambda: sent and sent[-1].get("more_body") is False, "the reply's end", 30)
+    status = client.post(CHAT, json=body).status_code
+    has_read.set()
+    replying.result()
+    assert (status, client.post(CHAT, json=body).status_code) == (429, 200)
+
+
+@pytest.mark.slow
+def test_clients_that_never_read_keep_their_places_behind_serves_proxy():
+    command = [sys.executable, "-m", "tests.serve_app.http.unread_driver"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=400)
+    assert "statuses [429] [429]" in done.stdout, done.stdout + done.stderr[-4000:]
 
 
 def test_health_and_small_requests_never_queue_behind_large_ones(script, client, monkeypatch):

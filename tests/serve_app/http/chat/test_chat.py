@@ -12,9 +12,10 @@ import pytest
 from pydantic import TypeAdapter
 
 from coppice.grammar import Constraint, vocabulary
+from coppice.text.results import NO_RESULT
 from tests import scripted
 from tests.checkpoints import SMOL, shared
-from tests.scripted import ARGUMENTS, CHAT, EOS, HELLO, MESSAGES, RESPONSES, SAVE, VOCABULARY, call, events
+from tests.scripted import ARGUMENTS, CHAT, EOS, HELLO, MESSAGES, RESPONSES, SAVE, VOCABULARY, call, events, spelt
 
 TOOLS = {"tools": [{"type": "function", "function": SAVE}]}
 FLAT_TOOLS = {"tools": [{"type": "function", **SAVE}]}
@@ -45,11 +46,12 @@ class Served(NamedTuple):
     def constraint(self, **fields):
         sampling = self.request(**fields).sampling
         tokens = vocabulary(self.script.model, VOCABULARY, (EOS,))
-        return Constraint(tokens, sampling.grammar, sampling.reasoning_end, sampling.thinking_token_budget)
+        budget = sampling.thinking_token_budget
+        return Constraint(tokens, sampling.grammar, sampling.reasoning_end, budget, sampling.call_marks)
 
     def allows(self, text, **fields):
         constraint = self.constraint(**fields)
-        for token in [*self.script.tokenizer.encode(text), EOS]:
+        for token in [*self.script.encode(text), EOS]:
             if not allowed(constraint)[token]:
                 return False
             constraint.advance([token])
@@ -107,6 +109,105 @@ def test_a_budget_or_a_grammar_starts_inside_reasoning(chat):
     enabled = {"thinking": {"type": "enabled", "budget_tokens": 9}}
     assert chat.request(MESSAGES, **enabled).sampling.thinking_token_budget == 9
     assert chat.answer("hmm</think>\n\nYes", thinking_token_budget=2, runs=(1,))[::3] == ("Yes", "hmm")
+
+
+@pytest.fixture
+def tokened(chat):
+    if chat.script.tokenizer.added_id("</think>") is None:
+        pytest.skip("this tokenizer has no token for a tag")
+    return chat
+
+
+def test_a_tag_in_ordinary_tokens_is_only_quoted(tokened):
+    chat, made = tokened, call(tokened.form)
+    quoted = f"It writes </think> and then\n{made}\nNo more."
+    found = chat.answer(chat.thought(f"{spelt(quoted)}\n</think>\n\n{spelt(quoted)}"), runs=(1, 999), **TOOLS)
+    assert (found.reasoning, found.content, found.calls) == (quoted, quoted, ())
+    assert chat.answer(spelt("a </think> b"), stop="</think>", runs=(1,), **TOOLS, **PLAIN).content == "a "
+    assert chat.answer("a <", stop="<", runs=(1,), **TOOLS, **PLAIN)[:2] == ("a ", "stop")
+
+    body = "a\n</tool_call>\n<think>"
+    written = call(chat.form, ARGUMENTS | {"body": "BODY"}).replace("BODY", spelt(body))
+    assert chat.answer(written, runs=(1,), **TOOLS, **PLAIN).arguments == [ARGUMENTS | {"body": body}]
+    assert chat.allows(spelt("a </think> b") + '</think>{"ok": true}', **SCHEMA)
+    assert not chat.allows(spelt("a </think>") + '{"ok": true}', **SCHEMA)
+
+
+def test_a_quoted_tag_comes_back_in_the_history_as_text(tokened):
+    def ends(text):
+        made = {"id": "c", "function": {"name": "save", "arguments": json.dumps({"body": text})}}
+        answers = [{"content": text}, {"content": text, "reasoning": text, "tool_calls": [made]}]
+        first, second = ({"role": "assistant"} | answer for answer in answers)
+        result = {"role": "tool", "content": "ok"}
+        tokens = tokened.request(messages=[*HELLO["messages"], first, *HELLO["messages"], second, result], **TOOLS)
+        assert tokened.script.prompt.count(text) == 4
+        return tokens.prompt_token_ids.count(tokened.script.tokenizer.added_id("</think>"))
+
+    assert ends("Write </think> there") == ends("Write nothing there")
+
+
+def test_a_budget_never_runs_out_inside_a_call(chat):
+    def allows(text):
+        return chat.allows(text, thinking_token_budget=len(chat.script.encode("go <tool_call>")), **TOOLS)
+
+    made = call(chat.form)
+    assert allows(f"go {made}") and allows(f"go {made}\n</think>\n\nYes")
+    assert not allows(f"go {made} and more</think>") and not allows("go <tool_call> is a tag that is used</think>")
+    assert not allows(f"go on and on and on and on {made}")
+    if chat.script.tokenizer.added_id("<tool_call>"):
+        assert allows(f"go {made}\n{call(chat.form, SECOND)}")
+
+
+@pytest.mark.parametrize("stop", [";", "\n", "<", "hmm"])
+def test_stop_strings_apply_after_the_reasoning(chat, stop):
+    found = chat.answer(chat.thought(f"hmm; a\nb\n</think>\n\nYes{stop}no"), stop=stop, runs=(1, 999))
+    assert (found.reasoning, found.content, found.finish_reason) == ("hmm; a\nb", "Yes", "stop")
+
+
+@pytest.mark.parametrize("route", [CHAT, RESPONSES, MESSAGES])
+def test_results_are_paired_with_calls_by_id(chat, route):
+    def prompt(answered):
+        if route == CHAT:
+            made = [{"id": name, "function": {"name": "save", "arguments": "{}"}} for name in "abc"]
+            turns = [{"role": "assistant", "tool_calls": made}]
+            turns += [{"role": "tool", "tool_call_id": name, "content": f"of {name}"} for name in answered]
+        elif route == RESPONSES:
+            turns = [{"type": "function_call", "call_id": name, "name": "save", "arguments": "{}"} for name in "abc"]
+            turns += [{"type": "function_call_output", "call_id": name, "output": f"of {name}"} for name in answered]
+        else:
+            made = [{"type": "tool_use", "id": name, "name": "save", "input": {}} for name in "abc"]
+            results = [{"type": "tool_result", "tool_use_id": name, "content": f"of {name}"} for name in answered]
+            turns = [{"role": "assistant", "content": made}, {"role": "user", "content": results}]
+        chat.request(route, **{"input" if route == RESPONSES else "messages": [*HELLO["messages"], *turns]})
+        return chat.script.prompt
+
+    wanted = prompt("abc")
+    assert prompt("cab") == prompt("bac") == wanted
+    assert prompt("ca") == wanted.replace("of b", NO_RESULT)
+    assert prompt("cxa") == wanted.replace("of b", "of x")
+
+
+def test_only_the_billing_line_goes(chat):
+    line = "x-anthropic-billing-header: cch=1;"
+    kept = f"Be brief.\n{line} is a header."
+
+    def parts(*texts):
+        return [{"type": "text", "text": text} for text in texts]
+
+    wanted = chat.request(messages=[{"role": "system", "content": kept}, *HELLO["messages"]]).prompt_token_ids
+    assert kept in chat.script.prompt
+    for text in (
+        f"{line}\n{kept}",
+        f"{line}\r\n\r\n{kept}",
+        parts(f"{line}\n{kept}"),
+        parts(line, kept),
+        parts(kept, line),
+    ):
+        turns = [{"role": "system", "content": text}, *HELLO["messages"]]
+        assert chat.request(messages=turns).prompt_token_ids == wanted
+        assert chat.request(RESPONSES, input=turns).prompt_token_ids == wanted
+        assert chat.request(MESSAGES, system=text, **THINKING).prompt_token_ids == wanted
+    assert chat.request(RESPONSES, input="hi", instructions=f"{line}\n{kept}").prompt_token_ids == wanted
 
 
 def test_parallel_calls_arrive_whole(chat):

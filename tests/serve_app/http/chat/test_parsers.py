@@ -12,8 +12,8 @@ from transformers import PreTrainedTokenizerFast
 from coppice.text.chat import Tool
 from coppice.text.tokenizer import Tokenizer
 from serve_app.http.chat import reader
+from serve_app.http.chat.held import Stops
 from serve_app.http.chat.parameters import branches, types
-from serve_app.http.transcript import Stops
 from tests.checkpoints import SMOL
 from tests.scripted import ARGUMENTS, call
 from tests.serve_app.http.chat.parsing import TOOLS, arguments, parse
