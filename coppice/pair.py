@@ -19,7 +19,8 @@ from .models.drafter_spec import DrafterSpec, misfit, mtp_spec, read_drafter
 from .models.heads import ParentHead
 from .models.mtp import Mtp
 from .models.shards import Ranks, shard
-from .models.spec import TargetSpec, read_target
+from .models.spec import TargetSpec
+from .models.target_spec import read_target
 from .numerics import Numerics, resolve_numerics
 from .request import SamplingParams
 from .speculation import Speculation, method_of, obstacle_to_learning, resolve_speculation

@@ -90,6 +90,10 @@ def _build(family):
             # Uneven sections, so that time takes over the last turns of both height and width.
             sizes["rope_parameters"] |= {"partial_rotary_factor": 1.0, "mrope_section": [5, 2, 1], "rope_theta": 100.0}
             return hf.Qwen3_5ForConditionalGeneration(hf.Qwen3_5Config(text_config=sizes, **_VISION))
+        if family == "next-hybrid":
+            sizes["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}
+            sizes |= {"num_experts": 6, "shared_expert_intermediate_size": 128, "mlp_only_layers": [2], **experts}
+            return hf.Qwen3NextForCausalLM(hf.Qwen3NextConfig(**sizes | {"intermediate_size": 128}))
         if family == "hybrid":
             return hf.Qwen3_5ForCausalLM(hf.Qwen3_5TextConfig(**sizes))
         sizes |= {"num_experts": 6, "shared_expert_intermediate_size": 128, "num_attention_heads": 8, **experts}
@@ -116,6 +120,8 @@ def _build(family):
             "rope_parameters": rope | {"mscale": 1.0, "mscale_all_dim": 0.8},
         }
         return hf.DeepseekV3ForCausalLM(hf.DeepseekV3Config(**sizes, **experts, **ids))
+    if family == "smollm3":
+        return hf.SmolLM3ForCausalLM(hf.SmolLM3Config(num_hidden_layers=4, no_rope_layer_interval=2, **_SIZES, **ids))
     if family == "qwen3":
         rope = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 128}
         return hf.Qwen3ForCausalLM(hf.Qwen3Config(num_hidden_layers=4, rope_parameters=rope, **_SIZES, **ids))

@@ -7,7 +7,9 @@ from ..errors import ConfigError
 from ..weights.config_file import ConfigFile
 from ..weights.formats import read_quantisation
 from ..weights.schemes import Quantisation
-from .spec import ConvSpec, LayerSpec, StackSpec, TargetSpec, layer_types, read_stack
+from .families import qwen3
+from .families.family import layer_types
+from .spec import ConvSpec, LayerSpec, StackSpec, TargetSpec
 
 _ARCHITECTURES = {
     "DFlashDraftModel": "dflash",
@@ -173,7 +175,7 @@ def parse_drafter(outer: ConfigFile) -> DrafterSpec:
         dflash = outer.section("dflash_config", inherit=True)
         taps = _taps(dflash, "target_layer_ids")
     config.expect("model_type", "qwen3")
-    stack = read_stack(config, "qwen3", _layers(config, dflash, speculators), None)
+    stack = qwen3.stack_of(config.with_defaults(qwen3.DENSE.defaults), _layers(config, dflash, speculators))
     block_size = dflash.number("block_size", least=2)
     dflash.expect("target_hidden_size", stack.hidden_size)
     if kind == "dflash2":

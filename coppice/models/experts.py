@@ -75,8 +75,8 @@ class Experts(nn.Module):
         self.gate_up, self.down = _read_all(weights, count, gate_up), _read_all(weights, count, down)
         # The shared expert's gate is one more row of the router.
         rows = [Part(f"{name}.gate", (count, hidden), delicate=True)]
-        if experts.shared_size and not experts.sigmoid:
-            rows.append(Part(f"{name}.shared_expert_gate", (1, hidden), delicate=True))
+        if experts.shared and experts.shared.gate:
+            rows.append(Part(f"{name}.{experts.shared.gate}", (1, hidden), delicate=True))
         router = torch.cat([read_matrix(weights, part) for part in rows])
         self.router, self._gated = (
             Linear([Dense(F.pad(router, (0, 0, 0, -len(router) % 8)), keep_rows=True)]),
@@ -85,9 +85,8 @@ class Experts(nn.Module):
         self.bias, self.shared = None, None
         if experts.sigmoid:
             self.bias = frozen(weights.read(f"{name}.gate.e_score_correction_bias", (count,), exact=True))
-        if experts.shared_size:
-            shared = f"{name}.shared_experts" if experts.sigmoid else f"{name}.shared_expert"
-            self.shared = Mlp(weights, shared, experts.shared_size, hidden, ranks)
+        if experts.shared:
+            self.shared = Mlp(weights, f"{name}.{experts.shared.name}", experts.shared.size, hidden, ranks)
 
     def choose(self, ops: Ops, x: Tensor) -> tuple[Routes, Tensor | None]:
         """The routes, and the shared expert's gate."""

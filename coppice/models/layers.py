@@ -159,12 +159,11 @@ class GatedDeltaNet(nn.Module):
             slice(base + cut.start, base + cut.stop)
             for base, cut in ((0, keys), (key_width, keys), (2 * key_width, values))
         ]
-        self.project = Linear.read(
-            weights,
-            *(Part(f"{name}.in_proj_qkv", (whole.channels, hidden), cut) for cut in channels),
-            Part(f"{name}.in_proj_z", (value_width, hidden), values),
-            *(Part(f"{name}.in_proj_{x}", (whole.value_heads, hidden), heads, delicate=True) for x in "ab"),
-        )
+        parts = []
+        for output in "qkvzab":
+            tensor, height, rows = whole.stored_rows(output, ranks.share(whole.key_heads))
+            parts += [Part(f"{name}.{tensor}", (height, hidden), run, delicate=output in "ab") for run in rows]
+        self.project = Linear.read(weights, *parts)
         self._widths = [mine.channels, mine.value_heads * mine.value_dim, mine.value_heads, mine.value_heads]
         filters = [
             weights.read(f"{name}.conv1d.weight", (whole.channels, 1, whole.conv_width), (cut,), exact=True)

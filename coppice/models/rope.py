@@ -1,12 +1,12 @@
 """Rotary position angles."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .spec import AttentionSpec
+from .spec import AttentionSpec, LayerSpec
 
 _DEFAULT_SECTIONS = (11, 11, 10)  # as in transformers
 
@@ -39,16 +39,27 @@ def _axis_of_each_rate(rope: dict[str, Any], count: int) -> Tensor:
     return torch.where(index // 3 < sections[axis], axis, 0)
 
 
+class Turns(NamedTuple):
+    """Each is [rows, rotary_dim / 2]."""
+
+    cos: Tensor
+    sin: Tensor
+
+    def of(self, layer: LayerSpec) -> "Turns":
+        """A layer with no RoPE turns by an angle of zero."""
+        return self if layer.rope else Turns(torch.ones_like(self.cos), torch.zeros_like(self.sin))
+
+
 class Rope:
     def __init__(self, spec: AttentionSpec, device: torch.device) -> None:
         rates, self._gain = _rates_and_gain(spec.rope, spec.rotary_dim)
         self._rates = rates.to(device)
         self._axes = _axis_of_each_rate(spec.rope, len(rates)).to(device)
 
-    def at(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Cosines and sines, [rows, rotary_dim / 2]. Among images, `positions` is [3, rows]: time, height and width."""
+    def at(self, positions: Tensor) -> Turns:
+        """Among images, `positions` is [3, rows]: time, height and width."""
         by_rate = positions[:, None] if positions.ndim == 1 else positions.T.index_select(1, self._axes)
         angles = by_rate * self._rates
         cos = angles.cos()
         sin = angles.sin()
-        return (cos, sin) if self._gain == 1 else (cos * self._gain, sin * self._gain)
+        return Turns(cos, sin) if self._gain == 1 else Turns(cos * self._gain, sin * self._gain)

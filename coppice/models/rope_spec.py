@@ -16,8 +16,8 @@ _YARN_OPTIONS = ("beta_fast", "beta_slow", "mscale", "mscale_all_dim")  # for th
 _MAY_BE_DROPPED = ("mrope_section", "mrope_interleaved", "rope_type", "type")
 
 
-def read_rope(config: ConfigFile, default_theta: float | None, default_share: float | None) -> dict[str, Any]:
-    """In the form of `rope_parameters`. `default_share` is None for a family that rotates the whole of each head."""
+def read_rope(config: ConfigFile, *, partial: bool = False) -> dict[str, Any]:
+    """In the form of `rope_parameters`. `partial` is for a family that may rotate only part of each head."""
     section = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
     for name, value in section.values.items():
         if isinstance(value, dict):
@@ -30,7 +30,7 @@ def read_rope(config: ConfigFile, default_theta: float | None, default_share: fl
     if "rope_theta" in section.values:
         rope["rope_theta"] = section.positive("rope_theta")
     else:
-        rope["rope_theta"] = config.positive("rope_theta", default_theta)
+        rope["rope_theta"] = config.positive("rope_theta")
     for name in _REQUIRED[kind]:
         section.positive(name)
     if kind in ("llama3", "yarn"):
@@ -41,8 +41,8 @@ def read_rope(config: ConfigFile, default_theta: float | None, default_share: fl
     if len(section.numbers("mrope_section")) not in (0, 3):
         raise section.refuse("mrope_section", f"is {rope['mrope_section']}; give three numbers: time, height and width")
 
-    share = _rotated_share(config, section, default_share or 1.0)
-    if default_share is not None:
+    share = _rotated_share(config, section)
+    if partial:
         rope["partial_rotary_factor"] = share
     elif share != 1 and kind != "default":
         raise config.refuse("partial_rotary_factor", f"is {share}, and this family rotates whole heads; remove it")
@@ -77,10 +77,10 @@ def _yarn_factor(config: ConfigFile, section: ConfigFile, original_length: float
     return section.positive("factor")
 
 
-def _rotated_share(config: ConfigFile, section: ConfigFile, default: float) -> float:
+def _rotated_share(config: ConfigFile, section: ConfigFile) -> float:
     name = "partial_rotary_factor"
     place = section if name in section.values else config
-    share = 1.0 if config.is_null(name) and place is config else place.positive(name, default)
+    share = place.positive(name, 1.0)
     if share > 1:
         raise place.refuse(name, f"is {share}; it must be at most 1")
     return share

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,10 @@ class ConfigFile:
     def get(self, name: str, default: Any = None) -> Any:
         value = self.values.get(name)
         return default if value is None else value
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "ConfigFile":
+        """They stand in for absent fields, and not for null ones."""
+        return ConfigFile(self.path, {**defaults, **self.values}, self._prefix)
 
     def is_null(self, name: str) -> bool:
         """For the fields where transformers tells null from absent."""

@@ -11,7 +11,7 @@ from pathlib import Path
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from coppice.models.spec import read_target
+from coppice.models.target_spec import read_target
 
 
 def give_tokenizer(folder: Path) -> None:

@@ -15,7 +15,8 @@ from coppice.doctor.guesses import config_values, first_guess, read_sizes
 from coppice.doctor.host import Host, check_host
 from coppice.doctor.probe import Probe
 from coppice.models.drafter_spec import parse_drafter, read_drafter
-from coppice.models.spec import LayerSpec, read_target
+from coppice.models.spec import LayerSpec
+from coppice.models.target_spec import read_target
 from coppice.pair import BUNDLED_DRAFTER
 from coppice.weights.config_file import ConfigFile
 from tests.checkpoints import PRESETS, SMOL, random_prompt

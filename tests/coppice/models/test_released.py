@@ -12,7 +12,7 @@ from coppice.models.decoder import Target
 from coppice.models.dflash import DFlash
 from coppice.models.drafter_spec import misfit, read_drafter
 from coppice.models.shards import Ranks
-from coppice.models.spec import read_target
+from coppice.models.target_spec import read_target
 from coppice.weights.sources import RandomWeights
 from tests.checkpoints import shared
 

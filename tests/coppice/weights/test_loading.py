@@ -12,7 +12,7 @@ from actors.placement import place
 from coppice import ConfigError, Engine, EngineConfig, SamplingParams, generate
 from coppice.config import ServerConfig
 from coppice.models.drafter_spec import read_drafter
-from coppice.models.spec import read_target
+from coppice.models.target_spec import read_target
 from coppice.pair import check_weights, resolve
 from tests.checkpoints import PRESETS, ROOT, greedy, random_prompt, save_drafter, shared
 

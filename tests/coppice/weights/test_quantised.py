@@ -14,7 +14,7 @@ from coppice.engine.executor import LocalExecutor
 from coppice.models.decoder import Target
 from coppice.models.linear import Linear, PackedBlock
 from coppice.models.shards import Ranks
-from coppice.models.spec import read_target
+from coppice.models.target_spec import read_target
 from coppice.pair import check_weights, resolve
 from coppice.weights.config_file import ConfigFile
 from coppice.weights.formats import read_quantisation
@@ -77,6 +77,7 @@ CASES = [
     ("moe-hybrid", "gptq"),
     ("moe-hybrid", "awq"),
     ("kimi", "compressed-tensors"),
+    ("next-hybrid", "compressed-tensors"),
     ("qwen3", "gptq-8"),
     ("hybrid", "auto-round"),
     ("moe-hybrid", "compressed-mixed"),
