@@ -2,16 +2,18 @@
 
 import asyncio
 import json
+import random
 import re
 import secrets
 import statistics
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import zip_longest
-from typing import Any
+from typing import Any, TypeVar
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
@@ -20,8 +22,10 @@ from ..errors import ConfigError
 from ..text.prompts import Record
 
 Body = dict[str, Any]
+Result = TypeVar("Result")
 _OUTPUT_KEYS = ("content", "reasoning", "reasoning_content", "tool_calls")
 _QUIET_SECONDS = 600
+_certificates = cache(httpx.create_ssl_context)  # reading them takes longer than a short request
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,7 @@ class Server:
             base_url=self.url,
             headers={"Authorization": f"Bearer {self.api_key}"} if self.api_key else {},
             timeout=httpx.Timeout(_QUIET_SECONDS, connect=10),
+            verify=_certificates(),
             limits=httpx.Limits(max_connections=None),
             trust_env=httpx.URL(self.url).host not in ("127.0.0.1", "::1", "localhost"),  # no proxy for these
         )
@@ -59,6 +64,7 @@ class Answer:
     last_token: float = 0.0
     usage: Body = field(default_factory=dict)
     speculation: Body = field(default_factory=dict)
+    longest_pause: float = 0.0  # between two pieces of text
 
 
 async def _read(reply: httpx.Response, answer: Answer, began: float) -> None:
@@ -76,7 +82,10 @@ async def _read(reply: httpx.Response, answer: Answer, began: float) -> None:
             if choice.get("finish_reason"):
                 finished = True
             if said or finished:
-                answer.first_token = answer.first_token or now
+                if answer.first_token is None:
+                    answer.first_token = now
+                else:
+                    answer.longest_pause = max(answer.longest_pause, now - answer.last_token)
                 answer.last_token = now
         answer.usage = chunk.get("usage") or answer.usage
         answer.speculation = chunk.get("speculation") or answer.speculation
@@ -159,13 +168,25 @@ async def _draft_counters(client: httpx.AsyncClient) -> Counter[int]:
     return counts
 
 
+def latencies(answers: list[Answer]) -> Body:
+    good = [answer for answer in answers if not answer.error]
+    figures = {}
+    times = {
+        "first_token": [answer.first_token or 0 for answer in good],
+        "turn": [answer.last_token for answer in good],
+    }
+    for name, seconds in times.items():
+        figures[f"{name}_median_seconds"] = statistics.median(seconds) if good else None
+        figures[f"{name}_p95_seconds"] = sorted(seconds)[int(0.95 * len(good))] if good else None
+    return figures
+
+
 def summarise(answers: list[Answer], seconds: float, counters: Counter[int]) -> Body:
     good = [a for a in answers if not a.error]
     errors = [a.error for a in answers if a.error]
     tokens = sum(a.usage.get("completion_tokens") or 0 for a in good)
     prompt = sum(a.usage.get("prompt_tokens") or 0 for a in good)
     cached = [(a.usage.get("prompt_tokens_details") or {}).get("cached_tokens") for a in good]
-    waits = sorted(a.first_token or 0 for a in good)
     decoding = sum(a.last_token - (a.first_token or 0) for a in good)
     if reported := [a.speculation for a in good if a.speculation.get("rounds")]:
         rounds = sum(one["rounds"] for one in reported)
@@ -180,36 +201,65 @@ def summarise(answers: list[Answer], seconds: float, counters: Counter[int]) -> 
         "failed": len(errors),
         "first_error": errors[0] if errors else None,
         "seconds": seconds,
+        "requests_per_second": len(answers) / seconds,
         "prompt_tokens": prompt,
         "cached_tokens": sum(filter(None, cached)) if any(count is not None for count in cached) else None,
         "output_tokens": tokens,
         "tokens_per_second": tokens / seconds,
         "decode_tokens_per_second": (tokens - len(good)) / decoding if decoding else None,
-        "first_token_median_seconds": statistics.median(waits) if waits else None,
-        "first_token_p95_seconds": waits[int(0.95 * len(waits))] if waits else None,
+        **latencies(answers),
+        "longest_pause_seconds": max((a.longest_pause for a in good), default=None),
         "tokens_per_round": gained / rounds if rounds else None,
         "acceptance_by_depth": [count / rounds for count in depths] if rounds else [],
     }
 
 
-async def measure(server: Server, records: list[Record], concurrency: int, replay: bool, fields: Body) -> Body:
-    """`concurrency` clients each take the next record when they are free, and send its turns in order."""
-    answers = []
-    common = _common(server) | fields
+class Run:
+    """One measurement of one server. With a `request_rate`, requests are due at the times of a Poisson process."""
 
-    async def work(client: httpx.AsyncClient, waiting: Iterator[Record]) -> None:
+    def __init__(self, server: Server, fields: Body, request_rate: float | None) -> None:
+        self.answers: list[Answer] = []
+        self._server = server
+        self._common = _common(server) | fields
+        self._rate = request_rate
+        self._draw = random.Random(0)
+
+    async def gather(self, clients: Iterable[Awaitable[Result]]) -> list[Result]:
+        """Time the clients, which `ask` meanwhile."""
+        async with self._server.client() as self._client:
+            before = Counter[int]() if self._server.is_coppice else await _draft_counters(self._client)
+            began = self._next_due = time.perf_counter()
+            results = await asyncio.gather(*clients)
+            self._seconds = time.perf_counter() - began
+            self._counters = await _draft_counters(self._client) - before if before else Counter()
+        return results
+
+    async def ask(self, body: Body, origin: str) -> Answer:
+        if self._rate:
+            due = self._next_due
+            self._next_due += self._draw.expovariate(self._rate)
+            await asyncio.sleep(due - time.perf_counter())
+        answer = await ask(self._client, self._common | body)
+        if answer.error:
+            answer.error = f"{origin}: {answer.error}"
+        self.answers.append(answer)
+        return answer
+
+    def summary(self) -> Body:
+        return summarise(self.answers, self._seconds, self._counters)
+
+
+async def measure(
+    server: Server, records: list[Record], concurrency: int, replay: bool, fields: Body, request_rate: float | None
+) -> Body:
+    """`concurrency` clients each take the next record when they are free, and send its turns in order."""
+    run = Run(server, fields, request_rate)
+    waiting = iter(records)
+
+    async def work() -> None:
         for record in waiting:
             for body in bodies(record, replay):
-                answer = await ask(client, common | body)
-                if answer.error:
-                    answer.error = f"{record.origin}: {answer.error}"
-                answers.append(answer)
+                await run.ask(body, record.origin)
 
-    async with server.client() as client:
-        before = Counter[int]() if server.is_coppice else await _draft_counters(client)
-        waiting = iter(records)
-        began = time.perf_counter()
-        await asyncio.gather(*(work(client, waiting) for _ in range(concurrency)))
-        seconds = time.perf_counter() - began
-        during = await _draft_counters(client) - before if before else Counter()
-        return summarise(answers, seconds, during)
+    await run.gather(work() for _ in range(concurrency))
+    return run.summary()

@@ -30,6 +30,7 @@ class Workload:
     replay: bool
     fields: Body  # of every request
     tree_sizes: list[int]
+    request_rate: float | None = None
 
     @property
     def chat(self) -> bool:
@@ -41,7 +42,8 @@ class Workload:
         start = 0
         levels = {}
         for concurrency in self.concurrencies:
-            count = min(max(self.num_prompts, 2 * concurrency), len(records))
+            least = concurrency if self.request_rate else 2 * concurrency
+            count = min(max(self.num_prompts, least), len(records))
             levels[concurrency] = [records[(start + index) % len(records)] for index in range(count)]
             start += count
         return levels
@@ -112,5 +114,5 @@ def run_server(server: Server, work: Workload, settings: Body | None = None) -> 
                 "model": server.model,
                 "settings": (settings or {}) | variant if server.is_coppice else None,
                 "concurrency": concurrency,
-                **asyncio.run(measure(server, records, concurrency, work.replay, fields)),
+                **asyncio.run(measure(server, records, concurrency, work.replay, fields, work.request_rate)),
             }

@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -31,14 +32,39 @@ def _cells(row: Row) -> dict[str, str]:
     }
 
 
-def table(rows: list[Row]) -> str:
-    cells = [_cells(row) for row in sorted(rows, key=lambda row: row["concurrency"])]
+def _agents_cells(row: Row) -> dict[str, str]:
+    usual = _cells(row)
+    return {
+        "server": row["name"],
+        "agents": usual["clients"],
+        "failed": usual["failed"],
+        "context": str(row["longest_prompt_tokens"]),
+        "cold s": _number(row["cold_first_token_median_seconds"], 2),
+        "turn ms": _number(row["turn_median_seconds"], 0, 1000),
+        "turn p95": _number(row["turn_p95_seconds"], 0, 1000),
+        "first ms": usual["first ms"],
+        "first p95": usual["p95 ms"],
+        "pause ms": _number(row["longest_pause_seconds"], 0, 1000),
+        **{name: usual[name] for name in ("tokens/s", "a stream", "cached %", "a round")},
+    }
+
+
+def _laid_out(rows: list[Row], cells_of: Callable[[Row], dict[str, str]]) -> str:
+    """The first and last columns are set to the left."""
+    cells = [cells_of(row) for row in sorted(rows, key=lambda row: row["concurrency"])]
     lines = [list(cells[0]), *(list(line.values()) for line in cells)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join(
-        "  ".join([name.ljust(widths[0]), *map(str.rjust, numbers, widths[1:]), depths])
-        for name, *numbers, depths in lines
+        "  ".join([name.ljust(widths[0]), *map(str.rjust, numbers, widths[1:]), last]) for name, *numbers, last in lines
     )
+
+
+def table(rows: list[Row]) -> str:
+    return _laid_out(rows, _cells)
+
+
+def agents_table(rows: list[Row]) -> str:
+    return _laid_out(rows, _agents_cells)
 
 
 def _by_name(rows: list[Row]) -> dict[str, list[Row]]:

@@ -5,13 +5,14 @@ import json
 
 from ..bench.rounds import RoundsConfig, bench_rounds
 from ..config import EngineConfig
-from . import bench_http
+from . import bench_agents, bench_http
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     benchmarks = parser.add_subparsers(required=True, metavar="BENCHMARK")
     summary = f"{bench_http.__doc__} This is the default."
     bench_http.configure(benchmarks.add_parser("http", help=summary, description=summary))
+    bench_agents.configure(benchmarks.add_parser("agents", help=bench_agents.__doc__, description=bench_agents.__doc__))
     summary = "Time decode rounds against plain steps and the time to read the weights."
     rounds = benchmarks.add_parser("rounds", help=summary, description=summary)
     rounds.add_argument("--json", action="store_true", help="print one JSON object")

@@ -5,7 +5,6 @@ import asyncio
 import json
 import logging
 import os
-import re
 import signal
 import sys
 from dataclasses import fields
@@ -19,31 +18,22 @@ from ..pair import resolve
 from ..text.prompts import Record, read_records
 from ..text.samples import QUESTIONS, can_spell, sample_prompts
 from ..text.tokenizer import Tokenizer
+from .bench_flags import (
+    add_request_flags,
+    add_server_flags,
+    count,
+    counts,
+    log_failures,
+    request_fields,
+    running_servers,
+)
 
 if TYPE_CHECKING:
-    from ..bench.client import Server
     from ..bench.compare import Workload
 
 FORMAT_VERSION = 1
 _MODES = ("off", "mtp", "chain", "tree")
 log = logging.getLogger(__name__)
-
-
-def _count(text: str) -> int:
-    if not (text.strip().isdecimal() and int(text)):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
-    return int(text)
-
-
-def _counts(text: str) -> list[int]:
-    return sorted({_count(word) for word in text.split(",") if word})
-
-
-def _object(text: str) -> dict[str, Any]:
-    try:
-        return {**json.loads(text)}
-    except (ValueError, TypeError):
-        raise argparse.ArgumentTypeError(f'{text!r} is not a JSON object such as {{"top_k": 20}}') from None
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -56,20 +46,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="as for `coppice generate`; by default built in",
     )
-    add("--url", action="append", default=[], metavar="[NAME=]URL", help="a running server; repeat it for several")
-    add("--api-key", action="append", default=[], help="once for all URLs, or once for each ('' for none)")
-    add("--served-model-name", action="append", default=[], help="likewise; by default each server's first model")
+    add_server_flags(parser)
     add(
         "--compare", metavar="MODES", help=f"start a server for each of {','.join(_MODES)}; with no --url, all that fit"
     )
-    add("--tree-sizes", type=_counts, default=[16, 32, 64], help="also try these (default 16,32,64; '' for none)")
-    add("--concurrency", type=_counts, metavar="COUNTS", help="clients at once (default 1,4)")
-    add("--num-prompts", type=_count, default=16, help="for each run, and at least two for a client (default 16)")
+    add("--tree-sizes", type=counts, default=[16, 32, 64], help="also try these (default 16,32,64; '' for none)")
+    add("--concurrency", type=counts, metavar="COUNTS", help="clients at once (default 1,4)")
+    add("--num-prompts", type=count, default=16, help="for each run, and at least two for a client (default 16)")
     add("--replay", action="store_true", help="send every turn of a conversation in order, not only the last")
-    add("--max-tokens", type=_count, default=256, help="for each answer (default 256)")
-    add("--temperature", type=float, default=0.0, help="default 0, which is greedy")
-    add("--extra-body", type=_object, default={}, metavar="JSON", help="more fields for every request")
-    add("--json", action="store_true", help="print one JSON object instead of the table")
+    add_request_flags(parser, max_tokens=256)
     add("--output", type=Path, metavar="DIR", help="write results.json, best.yaml and plots.png there")
     add("--chat-template", default=argparse.SUPPRESS, help="this and the rest are for the servers that are started")
     EngineConfig.add_flags(parser)
@@ -96,27 +81,13 @@ def _workload(flags: argparse.Namespace) -> "Workload":
     records = [record for path in flags.prompts for record in read_records(path)]
     if not flags.prompts:
         records = _built_in_records(flags, starts_servers=bool(flags.compare or not flags.url))
-    levels = flags.concurrency or [count for count in (1, 4) if count <= len(records)]
+    levels = flags.concurrency or [clients for clients in (1, 4) if clients <= len(records)]
+    if flags.request_rate and not flags.concurrency:  # no request waits for a free client
+        levels = [min(flags.num_prompts, len(records))]
     if levels[-1] > len(records):
         raise ConfigError(f"concurrency is {levels[-1]} and there are {len(records)} prompts; give one for each client")
-    common = {"max_tokens": flags.max_tokens, "temperature": flags.temperature, "seed": 0} | flags.extra_body
-    return Workload(records, levels, flags.num_prompts, flags.replay, common, flags.tree_sizes)
-
-
-def _running(flags: argparse.Namespace) -> "list[Server]":
-    from ..bench.client import Server, api_root
-
-    def for_each(name: str) -> list[Any]:
-        if len(values := getattr(flags, name) or [None]) not in (1, len(flags.url)):
-            raise ConfigError(f"--{name.replace('_', '-')} is given {len(values)} times; give it once, or once a --url")
-        return values * len(flags.url) if len(values) == 1 else values
-
-    servers = []
-    for text, key, model in zip(flags.url, for_each("api_key"), for_each("served_model_name"), strict=True):
-        name, url = text.split("=", 1) if re.match(r"[^/=]+=", text) else ("", text)
-        root = api_root(url)
-        servers.append(Server(name or root.partition("//")[2].removesuffix("/v1"), root, key, model))
-    return servers
+    common = request_fields(flags)
+    return Workload(records, levels, flags.num_prompts, flags.replay, common, flags.tree_sizes, flags.request_rate)
 
 
 def _to_start(flags: argparse.Namespace) -> dict[str, dict[str, Any]]:
@@ -163,14 +134,13 @@ def _present(flags: argparse.Namespace, work: "Workload", rows: list[dict[str, A
         "prompts": [*map(str, flags.prompts)],
         "replay": work.replay,
         "request": work.fields,
+        "request_rate": work.request_rate,
         "runs": rows,
         "best": best,
     }
     advice = report.best_as_yaml(best) if best else ""
     print(json.dumps(results) if flags.json else f"{report.table(rows)}\n\n{advice}".rstrip(), flush=True)
-    for row in rows:
-        if row["failed"]:
-            log.error("%s failed %d requests; the first was %s", row["name"], row["failed"], row["first_error"])
+    log_failures(rows)
     if flags.output:
         (flags.output / "results.json").write_text(json.dumps(results, indent=1) + "\n")
         if advice:
@@ -184,12 +154,10 @@ def run(flags: argparse.Namespace) -> int:
     from ..bench.compare import run_server, started
 
     work = _workload(flags)
-    running = _running(flags)
     modes = _to_start(flags)
+    running = running_servers(flags, taken_names=modes)
     for variable in KEY_VARIABLES:  # or the servers that we start would want that key
         os.environ.pop(variable, None)
-    if len({*modes, *(server.name for server in running)}) < len(modes) + len(running):
-        raise ConfigError("two servers have the same name; give each its own, as --url NAME=URL")
     if flags.output:
         _prepare(flags.output)
     running = [asyncio.run(introduce(server, work.chat, work.fields)) for server in running]

@@ -1,75 +1,23 @@
 """`coppice bench` against stand-in servers whose numbers are known. test_replicas.py runs it on a real one."""
 
+import asyncio
 import json
-import threading
+import statistics
 from collections import Counter
-from contextlib import ExitStack, contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from contextlib import contextmanager
+from itertools import pairwise
+from types import SimpleNamespace
 
+import httpx
 import pytest
 import yaml
 
-from coppice.bench import compare, report
+from coppice.bench import client, compare, report
 from coppice.bench.client import Answer, Server, summarise
 from coppice.cli import main
 from coppice.config import ServerConfig
 from tests.parity import PAIR
 from tests.servers import free_port
-
-
-class StandIn(BaseHTTPRequestHandler):
-    """As `coppice`, it reports speculation in its replies; as another it has vLLM's counters and refuses a salt."""
-
-    def log_message(self, *_):
-        pass
-
-    def reply(self, status, text):
-        self.send_response(status)
-        self.end_headers()
-        self.wfile.write(text.encode())
-
-    def do_GET(self):
-        count, name = len(self.server.seen), "vllm:spec_decode_num"
-        if self.headers.get("Authorization") != self.server.key:
-            return self.reply(401, "no")
-        if self.path == "/metrics":
-            depths = "".join(
-                f'{name}_accepted_tokens_per_pos_total{{position="{i}"}} {n * count}\n' for i, n in ((0, 3), (1, 1))
-            )
-            return self.reply(200, f"{name}_drafts_total {4 * count}\n{depths}")
-        self.reply(200, json.dumps({"data": [{"id": "m", "owned_by": self.server.owner}]}))
-
-    def do_POST(self):
-        body, ours = json.loads(self.rfile.read(int(self.headers["Content-Length"]))), self.server.owner == "coppice"
-        if body.get("tree_nodes", 0) > 32 or ("cache_salt" in body and not ours):
-            return self.reply(400, "refused")
-        self.server.seen.append(body)
-        chunks = [
-            {"choices": [{"delta": {"role": "assistant"}}]},
-            {"choices": [{"delta": {"content": "a"}}]},
-            {"choices": [{"delta": {"content": "b"}, "finish_reason": "length"}]},
-            {"choices": [], "usage": {"prompt_tokens": 5, "completion_tokens": 7}},
-        ]
-        if ours:
-            chunks[-1]["speculation"] = {"rounds": 2, "tokens_per_round": 3, "accepted_by_depth": [2, 1, 1]}
-        if "cut" in str(body.get("messages")):
-            del chunks[2:]
-        self.reply(200, "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks) + "data: [DONE]\n\n")
-
-
-@pytest.fixture
-def serve():
-    with ExitStack() as stack:
-
-        def start(owner, key=None):
-            server = stack.enter_context(ThreadingHTTPServer(("127.0.0.1", 0), StandIn))
-            server.owner, server.key, server.seen = owner, key and f"Bearer {key}", []
-            server.url = f"http://127.0.0.1:{server.server_port}"
-            threading.Thread(target=server.serve_forever, args=[0.01]).start()
-            stack.callback(server.shutdown)
-            return server
-
-        yield start
 
 
 @pytest.fixture
@@ -162,3 +110,39 @@ def test_speeds_come_from_the_clocks_and_the_best_is_ours_and_never_failed():
         for speed in speeds
     ]
     assert report.best(rows)["name"] == "even"
+
+
+def test_the_longest_pause_is_between_two_pieces_of_text(monkeypatch):
+    pieces = [{"role": "assistant"}, {"content": "a"}, {}, {"reasoning": "b"}, {"content": "c"}]
+    chunks = [{"choices": [{"delta": delta}]} for delta in pieces]
+    chunks += [{"choices": [{"finish_reason": "stop"}]}, {"usage": {"completion_tokens": 3}}]
+    reply = httpx.Response(200, text="".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks))
+    monkeypatch.setattr(client, "time", SimpleNamespace(perf_counter=iter([1, 20, 23, 27, 28, 29, 99]).__next__))
+    answer = Answer()
+    asyncio.run(client._read(reply, answer, 0))
+    row = summarise([answer], 1, Counter())
+    assert [row[f"{key}_seconds"] for key in ("first_token_median", "longest_pause", "turn_median")] == [20, 7, 29]
+
+
+def test_with_a_rate_no_request_waits_for_another_and_they_are_due_at_random_times(serve, bench, monkeypatch):
+    waits, sleep = [], asyncio.sleep
+
+    async def note(seconds):
+        waits.extend([seconds] * bool(seconds))
+        await sleep(0)
+
+    monkeypatch.setattr(asyncio, "sleep", note)
+    prompts = list(map(str, range(50)))
+    flags = ("--url", serve("vllm").url, "--request-rate=0.01", "--num-prompts=30", "--json")
+    status, printed, _ = bench(*flags, prompts=prompts)
+    (run,) = json.loads(printed)["runs"]
+    assert (status, run["concurrency"], run["requests"], len(waits)) == (0, 30, 30, 30)
+    gaps = [later - earlier for earlier, later in pairwise(waits)]
+    assert 70 < statistics.mean(gaps) < 130 and 0.6 < statistics.stdev(gaps) / statistics.mean(gaps) < 1.4
+
+
+@pytest.mark.parametrize("rate", ["0", "-1", "nan", "fast"])
+def test_a_rate_must_be_above_zero(bench, capsys, rate):
+    with pytest.raises(SystemExit):
+        bench(f"--request-rate={rate}")
+    assert "--request-rate" in capsys.readouterr().err.splitlines()[-1]

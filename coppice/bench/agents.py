@@ -1,0 +1,83 @@
+"""Coding agents' load: long conversations that grow in short turns, several at once."""
+
+import random
+import statistics
+import sysconfig
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from .client import Answer, Body, Run, Server, latencies
+
+_CHARACTERS_PER_TOKEN = 4
+_MARGIN = 1.5  # a turn may have this many times the tokens that its length suggests
+_TASK = "Explain the last part of this code step by step, then rewrite it more simply."
+_SCRIPTED_ANSWER = "I need to see more of it."
+
+
+@cache
+def _code() -> str:
+    """The modules of Python's standard library: megabytes of real code, which every install has."""
+    files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    return "".join(file.read_text(encoding="utf-8", errors="replace") for file in files)
+
+
+@dataclass(frozen=True)
+class AgentLoad:
+    start_tokens: int
+    turn_tokens: int  # on average
+    context: int
+    request_rate: float | None
+    fields: Body  # of every request
+    nonce: str  # starts each conversation, so that no server has it cached from an earlier run
+
+    def user_messages(self, name: str) -> Iterator[str]:
+        """Without end. The first is long, and the sizes of the others vary as tools' results do."""
+        draw, code = random.Random(name), _code()
+        position, tokens = draw.randrange(len(code)), self.start_tokens
+        heading = f"Task {self.nonce}, {name}.\n\n"
+        while True:
+            text = ""
+            while missing := tokens * _CHARACTERS_PER_TOKEN - len(text):
+                piece = code[position : position + missing]
+                text += piece
+                position = (position + len(piece)) % len(code)
+            yield f"{heading}```python\n{text}\n```\n{_TASK}"
+            heading, tokens = "", round(draw.expovariate(1 / self.turn_tokens))
+
+
+async def _converse(run: Run, load: AgentLoad, name: str) -> list[Answer]:
+    """Until the next turn might not fit the context. The history has scripted answers, so all servers get one text."""
+    messages: list[Body] = []
+    answers: list[Answer] = []
+    characters = 0
+    for text in load.user_messages(name):
+        added = len(text) + len(_SCRIPTED_ANSWER)
+        if answers:
+            tokens = answers[-1].usage.get("prompt_tokens") or characters / _CHARACTERS_PER_TOKEN
+            if tokens * (1 + _MARGIN * added / characters) + load.fields["max_tokens"] > load.context:
+                break
+        characters += added
+        messages.append({"role": "user", "content": text})
+        answers.append(await run.ask({"messages": messages}, f"{name}, turn {len(answers) + 1}"))
+        if answers[-1].error:
+            break
+        messages.append({"role": "assistant", "content": _SCRIPTED_ANSWER})
+    return answers
+
+
+async def measure_agents(server: Server, load: AgentLoad, agents: int) -> Body:
+    """A first turn's prefill is cold, so it is reported apart from the others."""
+    _code()  # before any clock starts
+    run = Run(server, load.fields, load.request_rate)
+    names = [f"agent {number + 1} of {agents}" for number in range(agents)]
+    conversations = await run.gather(_converse(run, load, name) for name in names)
+    cold = [first.first_token or 0 for first, *_ in conversations if not first.error]
+    later = [answer for _, *others in conversations for answer in others]
+    return {
+        **run.summary(),
+        **latencies(later),
+        "cold_first_token_median_seconds": statistics.median(cold) if cold else None,
+        "longest_prompt_tokens": max(answer.usage.get("prompt_tokens") or 0 for answer in run.answers),
+    }
