@@ -12,10 +12,12 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from coppice.engine.prefixes.lower import prepare_tiers
 from coppice.pair import Pair
+from coppice.steps.moves import Part, all_restored
+from coppice.steps.plan import StepPlan
+from coppice.steps.reports import Learning
+from coppice.steps.results import PendingResult
 from coppice.workers.link import Link, LinkError, connect
 from coppice.workers.memory import size_cache
-from coppice.workers.offload.moves import Part, all_restored
-from coppice.workers.plan import Learning, PendingResult, StepPlan
 
 from .faults import StalledError, wait_for_all
 from .mailboxes import GpuMailbox, HostMailbox, Mailbox

@@ -20,7 +20,6 @@ from torch import Tensor
 
 from . import cuda_driver
 
-_SLOT_ALIGNMENT = 1024  # words
 _EVENTS = 8  # more than there are steps in flight, so that none is recorded again while a stream waits for it
 _POLL_SECONDS = 5e-5
 log = logging.getLogger(__name__)
@@ -28,7 +27,6 @@ log = logging.getLogger(__name__)
 
 class Ticket(NamedTuple):
     number: int  # of the post, from 1
-    slot: int
     shape: tuple[int, ...] | None  # None if nothing was posted. It still tells that the writer's earlier work is done
 
 
@@ -40,7 +38,7 @@ class Address(NamedTuple):
 
 
 class Mailbox(ABC):
-    """One end of an int32 buffer. Slot 0 starts at its start and may fill it all; slot 1 is its second half.
+    """One end of an int32 buffer. It holds one post at a time.
 
     Made with a size it is the writer's end, and with the `handles` of that end's address too it is the reader's.
     """
@@ -48,8 +46,7 @@ class Mailbox(ABC):
     _buffer: Tensor
 
     def __init__(self, words: int, device: torch.device, handles: Any = None) -> None:
-        self._half = math.ceil(words / 2 / _SLOT_ALIGNMENT) * _SLOT_ALIGNMENT
-        self._words = 2 * self._half
+        self._words = words
         self._device = device
         self._posts = 0
         self._handles = handles
@@ -58,24 +55,24 @@ class Mailbox(ABC):
     def address(self) -> Address:
         return Address(self._words, self._handles)
 
-    def post(self, tensor: Tensor | None, slot: int) -> Ticket:
+    def post(self, tensor: Tensor | None) -> Ticket:
         shape = None
         if tensor is not None:
             shape = tuple(tensor.shape)
-            self._view(slot, shape).copy_(tensor, non_blocking=True)
+            self._view(shape).copy_(tensor, non_blocking=True)
         self._posts += 1
         self._signal(self._posts)
-        return Ticket(self._posts, slot, shape)
+        return Ticket(self._posts, shape)
 
     def fetch(self, ticket: Ticket) -> Tensor | None:
-        """The tensor, on this end's device. It may be a view of the slot, so queue all use of it before replying."""
+        """The tensor, on this end's device. It may be a view of the buffer, so queue all use of it before replying."""
         self._wait(ticket.number)
         if ticket.shape is None:
             return None
-        return self._view(ticket.slot, ticket.shape).to(self._device, non_blocking=True)
+        return self._view(ticket.shape).to(self._device, non_blocking=True)
 
-    def _view(self, slot: int, shape: tuple[int, ...]) -> Tensor:
-        return self._buffer.narrow(0, slot * self._half, math.prod(shape)).view(shape)
+    def _view(self, shape: tuple[int, ...]) -> Tensor:
+        return self._buffer.narrow(0, 0, math.prod(shape)).view(shape)
 
     @abstractmethod
     def _signal(self, number: int) -> None:

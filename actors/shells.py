@@ -14,11 +14,13 @@ from coppice.config import EngineConfig
 from coppice.devices import choose_device
 from coppice.models.shards import Ranks
 from coppice.pair import Pair
+from coppice.steps.moves import Part
+from coppice.steps.plan import StepPlan
+from coppice.steps.reports import CacheSize, Learning, MemoryReport
+from coppice.steps.results import PendingResult, StepResult
 from coppice.workers import constraints
 from coppice.workers.group import Workers, load_drafter
 from coppice.workers.link import Link, try_link
-from coppice.workers.offload.moves import Part
-from coppice.workers.plan import CacheSize, Learning, MemoryReport, PendingResult, StepPlan, StepResult
 from coppice_kernels.layouts import TREE
 
 from .mailboxes import Address, Mailbox, Ticket, driver_files
@@ -60,7 +62,7 @@ class _Shell:
         earlier_files = driver_files()
         self._outbox = kind(words, self.device)
         self._driver_files |= driver_files() - earlier_files
-        return self._outbox.address, self._outbox.post(self._trial(), slot=1)
+        return self._outbox.address, self._outbox.post(self._trial())
 
     def open_inbox(self, kind: type[Mailbox], address: Address, trial: Ticket) -> None:
         earlier_files = driver_files()
@@ -111,12 +113,10 @@ class TargetActor(_Shell):
         return self._workers.learn()
 
     def mailbox_words(self) -> tuple[int, int]:
-        """The sizes of the mailboxes for features and for trees. Each holds two rounds, or else one prefill."""
+        """The sizes of the mailboxes for features and for trees. Each holds the largest step's."""
         target = self._workers.target
-        shapes = target.shapes
-        committed_rows = max(batch * target.pair.speculation.path_width(nodes) for batch, nodes in shapes)
-        feature_rows = max(2 * committed_rows, target.pair.capacity.step_tokens, *shapes.prefills)
-        return feature_rows * target.feature_width, 2 * shapes.most_rows * TREE.FIELDS
+        features = target.feature_rows * target.feature_width
+        return max(features, _TRIAL_WORDS), max(target.round_rows * TREE.FIELDS, _TRIAL_WORDS)
 
     def launch(self, plan: StepPlan) -> None:
         """Queue a step that takes nothing from a drafter actor. Ranks other than 0 get the tree from rank 0."""
@@ -128,10 +128,10 @@ class TargetActor(_Shell):
         """Queue a step on rank 0, behind the drafter actor's part of it. The ticket is for its features."""
         tree = self._inbox.fetch(drafted)
         if tree is not None:
-            tree = tree.clone()  # a traced request reads it after the slot has been used again
+            tree = tree.clone()  # a traced request reads it after the mailbox has been used again
         result, features = self._workers.verify(plan, tree)
         self._launched.append(result)
-        return self._outbox.post(features, drafted.slot)
+        return self._outbox.post(features)
 
     def result(self, _launched: Ticket | None) -> StepResult:
         """Wait for the oldest step. It is given what its launch returned, so that a failure there is raised."""
@@ -157,9 +157,9 @@ class DrafterActor(_Shell):
     def learn(self) -> Learning:
         return self._worker.learn()
 
-    def draft(self, plan: StepPlan, slot: int, *verified: Ticket) -> Ticket:
+    def draft(self, plan: StepPlan, *verified: Ticket) -> Ticket:
         """Queue the absorbing of earlier steps' features, and then the draft. The ticket is for the tree, if any."""
         for ticket in verified:
             if (features := self._inbox.fetch(ticket)) is not None:  # a step of moves alone has none
                 self._worker.absorb(features)
-        return self._outbox.post(self._worker.step(plan), slot)
+        return self._outbox.post(self._worker.step(plan))

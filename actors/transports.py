@@ -9,7 +9,8 @@ from typing import Any
 import psutil
 import ray
 
-from coppice.workers.plan import PendingResult, StepPlan, StepResult
+from coppice.steps.plan import StepPlan
+from coppice.steps.results import PendingResult, StepResult
 
 from .faults import StalledError, process_state, wait_for_all
 
@@ -67,16 +68,15 @@ class _Step:
 class ByRefs:
     """Plain actor calls, which queue work on the device and return. So Ray's latency passes while the device is busy.
 
-    The actors pass each other object refs, which are never opened here. Each holds a ticket for a slot of a mailbox.
+    The actors pass each other object refs, which are never opened here. Each holds a ticket for a post to a mailbox.
     Step n is `draft(n)`, given the tickets of earlier `verify` calls, and then `verify(n)`, given that of `draft(n)`.
 
     A mark is queued before anyone waits for it, because a call starts only when those that made its arguments have
     returned.
 
-    A slot is never written while it is read. Each call waits for its tickets' marks first and queues its own mark
+    A mailbox is never written while it is read. Each call waits for its tickets' marks first and queues its own mark
     last, and an actor has one stream. `draft(n)` has had the tickets of all earlier steps, so it writes after every
     earlier tree has been read. `verify(n)` follows `draft(n)`, so it writes after all earlier features have been read.
-    The exception is a round that overlaps round n - 1 and so does not wait for it. It uses the other slot.
     """
 
     # One step runs, the next is queued behind it, and the calls of a third are on their way.
@@ -87,7 +87,6 @@ class ByRefs:
         # How many steps are launched before the first one's result is asked for. Asking blocks the actor, so a GPU
         # needs another step queued. On CPU a launch ends with its work, and a later one would only delay the result.
         self._most_unasked = self.lookahead if actors.on_gpu else 1
-        self._slot = 0
         self._verified: list[Any] = []  # the tickets for features that the drafter has not been sent
         self._drafts: deque[tuple[Any, list[Any]]] = deque(maxlen=self.lookahead + 2)  # each with its arguments
         self._unasked: deque[_Step] = deque()
@@ -108,10 +107,8 @@ class ByRefs:
 
     def _draft(self, plan: StepPlan) -> Any:
         assert self._actors.drafter
-        due = self._verified[:-1] if plan.overlaps else self._verified
-        self._verified = self._verified[len(due) :]
-        self._slot = 1 - self._slot if plan.overlaps else 0
-        drafted = self._actors.drafter.draft.remote(plan, self._slot, *due)
+        due, self._verified = self._verified, []
+        drafted = self._actors.drafter.draft.remote(plan, *due)
         self._drafts.append((drafted, due))
         return drafted
 

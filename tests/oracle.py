@@ -21,10 +21,11 @@ class OracleWorkers(Workers):
 
     def submit(self, plan):
         self.fitting |= {admission.slot: self.texts for admission in plan.admissions}
-        for slot, start, tokens, _ in plan.spans:
+        for slot, start, tokens, *_ in plan.spans:
             self.fitting[slot] = [text for text in self.fitting[slot] if text[start : start + len(tokens)] == tokens]
-        trees = [self._tree(slot, plan.nodes) for slot in plan.slots]
-        result, features = self.target.step(plan, torch.tensor(trees, dtype=torch.int32).mT if trees else None)
+        trees = [self._tree(slot, plan.nodes) for slot in plan.tree_slots]
+        tree = torch.tensor(trees, dtype=torch.int32, device=self.target.device).mT.contiguous() if trees else None
+        result, features = self.target.step(plan, tree)
         if self.drafter:
             self.drafter.prepare_cache(plan)
         if self.drafter and features is not None:
@@ -79,7 +80,7 @@ def accepted_logits(config, prompt, drafts, count):
 
     def spying_submit(plan):
         result = submit(plan)
-        rows.extend(seen[path].cpu() for path in result().paths if path)
+        rows.extend(seen[outcome.path].cpu() for outcome in result() if outcome.path)
         return result
 
     target.draw_nodes, workers.submit = spying_draw, spying_submit

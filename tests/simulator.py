@@ -1,7 +1,9 @@
 """An executor that keeps tokens where the workers keep tensors, and checks every use of the cache."""
 
-from coppice.workers.offload.moves import Drop, Erase, Part, Restore, Save, Snapshot
-from coppice.workers.plan import CacheSize, StepPlan, StepResult
+from coppice.steps.moves import Drop, Erase, Part, Restore, Save, Snapshot
+from coppice.steps.plan import StepPlan, TreeSegment
+from coppice.steps.reports import CacheSize
+from coppice.steps.results import Outcome
 from coppice_kernels.layouts import PAGE_SIZE
 
 MIB = 2**20
@@ -35,28 +37,32 @@ class Simulator:
         for a in plan.admissions:
             self.slots[a.slot], self.tables[a.slot] = {"left": a.tokens_left, "stops": a.stop_tokens}, []
             self.states[a.slot] = self.states[a.snapshot] if a.snapshot else ()
-        for grant in plan.grants:
-            self.tables[grant.slot][grant.first :] = grant.pages
-        tokens = []
-        for span in plan.spans:
-            assert span.start == self.slots[span.slot].setdefault("length", span.start)
-            drawn = self.feed(span.slot, span.tokens, span.last)
-            tokens.append([drawn] * span.last)
-            if self.pair.config.exact:
-                assert span.start % PAGE_SIZE == 0 and Drawn not in map(type, self.text(span.slot))
-        if plan.cut:
-            assert plan.cut.slot == plan.spans[-1].slot and plan.cut.later_tokens < len(plan.spans[-1].tokens)
-            self.states[plan.cut.snapshot_slot] = self.states[plan.cut.slot][: -plan.cut.later_tokens or None]
-        if plan.overlaps:
-            assert not self.last.spans and set(plan.slots) & set(self.last.slots) <= {self.pair.config.max_num_seqs}
-            assert not plan.moves
+        for new in plan.new_pages:
+            self.tables[new.slot][new.first :] = new.pages
         self.last = plan
-        for slot in plan.slots:
-            tokens.append([])
-            for _ in range(self.rng.randint(1, self.pair.speculation.path_width(plan.nodes))):
-                if self.slots.get(slot, {}).get("left"):
-                    tokens[-1].append(self.feed(slot, [self.slots[slot]["anchor"]], True))
-        return lambda: StepResult(tokens, [])
+        assert plan.segments == (*(TreeSegment(slot, plan.nodes) for slot in plan.tree_slots), *plan.spans)
+        assert not any(span.snapshot for span in plan.spans[:-1])
+        slots = [segment.slot for segment in plan.segments if segment.slot != self.pair.capacity.null_slot]
+        assert len(set(slots)) == len(slots)
+        outcomes = [*(self.verify(slot, plan.nodes) for slot in plan.tree_slots), *map(self.read, plan.spans)]
+        return lambda: outcomes
+
+    def read(self, span):
+        assert span.start == self.slots[span.slot].setdefault("length", span.start)
+        drawn = self.feed(span.slot, span.tokens, span.last)
+        if self.pair.config.exact:
+            assert span.start % PAGE_SIZE == 0 and Drawn not in map(type, self.text(span.slot))
+        if span.snapshot:
+            assert span.snapshot.later_tokens < len(span.tokens)
+            self.states[span.snapshot.slot] = self.states[span.slot][: -span.snapshot.later_tokens or None]
+        return Outcome([drawn] * span.last, [])
+
+    def verify(self, slot, nodes):
+        tokens = []
+        for _ in range(self.rng.randint(1, self.pair.speculation.path_width(nodes))):
+            if self.slots.get(slot, {}).get("left"):
+                tokens.append(self.feed(slot, [self.slots[slot]["anchor"]], True))
+        return Outcome(tokens, [])
 
     def feed(self, slot, tokens, spend):
         state, table = self.slots[slot], self.tables[slot]

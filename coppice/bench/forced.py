@@ -8,7 +8,7 @@ from coppice_kernels.layouts import TREE, TreeRows
 from ..models.shards import Ranks
 from ..pair import Pair
 from ..workers.sampler import DrawMode
-from ..workers.target import TargetWorker
+from ..workers.target import TargetWorker, Trees
 
 
 class LoneRank(Ranks):
@@ -36,9 +36,9 @@ class ForcedTarget(TargetWorker):
         depths = torch.where(on_path, node, 1)
         self._links = torch.stack([parents, depths])
 
-    def verify(self, slots: Tensor, tree: Tensor) -> tuple[Tensor, ...]:
-        tree[:, TREE.PARENT_AND_DEPTH] = self._links[:, : tree.shape[2]]
-        return super().verify(slots, tree)
+    def lay_out(self, trees: Trees, depth: int) -> TreeRows:
+        trees.tree[:, TREE.PARENT_AND_DEPTH] = self._links[:, : trees.tree.shape[2]]
+        return super().lay_out(trees, depth)
 
     def draw_nodes(self, hidden: Tensor, rows: TreeRows, mode: DrawMode) -> tuple[Tensor, Tensor | None]:
         (drawn, logprobs) = super().draw_nodes(hidden, rows, mode)

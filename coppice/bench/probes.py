@@ -13,8 +13,9 @@ from torch.profiler import ProfilerActivity, profile
 
 from ..models.experts import Experts
 from ..models.vocabulary import CheapHead
+from ..steps.plan import StepPlan
 from ..workers.group import Workers
-from ..workers.plan import StepPlan
+from ..workers.target import Trees
 
 _REPEATS = 10
 
@@ -81,9 +82,8 @@ def weight_bytes(workers: Workers, plan: StepPlan) -> int:
     hooks = [m.register_forward_pre_hook(count_unchosen) for m in target.model.modules() if isinstance(m, Experts)]
     if hooks:
         tree = drafter.step(plan) if drafter else None
-        target.verify(
-            target.slots_on_device(plan.slots), target.integers(len(plan.slots), 3, 1) if tree is None else tree
-        )
+        slots = target.slots_on_device(plan.tree_slots)
+        target.run_layers(Trees(slots, target.blank_trees(len(slots), 1) if tree is None else tree), None)
     for hook in hooks:
         hook.remove()
     passes = plan.nodes - 1 if target.pair.speculation.method.mtp else 1

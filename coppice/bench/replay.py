@@ -14,11 +14,11 @@ import torch
 from coppice_kernels.layouts import PAGE_SIZE, PLACE, pages_for
 
 from ..devices import upload_together
-from ..models.batches import Span
 from ..request import SamplingParams
+from ..steps.plan import Admission, NewPages, Span, StepPlan
+from ..workers.base import Features
 from ..workers.drafters.base import DrafterWorker
 from ..workers.learning.gain import accepted_drafts
-from ..workers.plan import Admission, Features, Grant, StepPlan
 from ..workers.target import TargetWorker
 
 
@@ -27,7 +27,7 @@ class Reading(NamedTuple):
 
     text: list[int]
     prompt_length: int
-    plan: StepPlan  # seats the text in slot 0
+    plan: StepPlan  # puts the text in slot 0
     features: Features  # a row for each token
 
 
@@ -36,8 +36,8 @@ def read(target: TargetWorker, prompt: list[int], answer: list[int], sampling: S
     text = prompt + answer
     plan = StepPlan(
         admissions=(Admission(0, sampling, sampling.seed or 0, frozenset(), tokens_left=1),),
-        grants=(Grant(0, 0, list(range(pages_for(len(text))))),),
-        spans=(Span(0, 0, text, last=True),),
+        new_pages=(NewPages(0, 0, list(range(pages_for(len(text))))),),
+        segments=(Span(0, 0, text, last=True),),
     )
     _, features = target.step(plan, None)
     assert features is not None
@@ -54,15 +54,15 @@ def replay(drafter: DrafterWorker, readings: Sequence[Reading], nodes: int) -> l
     return [rounds for wave in waves for rounds in _replay_together(drafter, wave, nodes)]
 
 
-def _seat(drafter: DrafterWorker, readings: Sequence[Reading]) -> Features:
+def _admit(drafter: DrafterWorker, readings: Sequence[Reading]) -> Features:
     """Give each text a slot and pages. Returns all their features, end to end."""
     features = []
     first_page = 0
     for slot, reading in enumerate(readings):
         (admission,), (span,) = reading.plan.admissions, reading.plan.spans
         pages = range(first_page, first_page + pages_for(len(reading.text)))
-        grant = Grant(slot, 0, list(pages))
-        drafter.step(StepPlan((admission._replace(slot=slot),), (grant,), (span._replace(slot=slot),)))
+        new_pages = NewPages(slot, 0, list(pages))
+        drafter.step(StepPlan((span._replace(slot=slot),), (admission._replace(slot=slot),), (new_pages,)))
         features.append(reading.features.clone())
         features[-1][:, PLACE.SLOT] = slot
         features[-1][:, PLACE.LOCATION] += first_page * PAGE_SIZE
@@ -71,7 +71,7 @@ def _seat(drafter: DrafterWorker, readings: Sequence[Reading]) -> Features:
 
 
 def _replay_together(drafter: DrafterWorker, readings: Sequence[Reading], nodes: int) -> list[list[int]]:
-    features = _seat(drafter, readings)
+    features = _admit(drafter, readings)
     texts = [reading.text for reading in readings]
     first_rows = list(accumulate(map(len, texts), initial=0))
     rounds: list[list[int]] = [[] for _ in texts]
@@ -88,7 +88,7 @@ def _replay_together(drafter: DrafterWorker, readings: Sequence[Reading], nodes:
         committed[:, PLACE.LENGTH_AND_ANCHOR] = table[:, 1:]
         drafter.absorb(committed)
         padding = [drafter.null_slot] * (drafter.shapes.padded(len(slots), nodes) - len(slots))
-        trees = drafter.step(StepPlan(slots=(*slots, *padding), nodes=nodes))
+        trees = drafter.step(StepPlan.of_trees((*slots, *padding), nodes))
         assert trees is not None
         for slot, tree in zip(slots, trees.cpu(), strict=False):
             rounds[slot].append(1 + accepted_drafts(tree, texts[slot][lengths[slot] + 1 : -1]))

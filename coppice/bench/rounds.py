@@ -21,8 +21,9 @@ from ..pair import resolve
 from ..request import MOST_LOGPROBS, Request, SamplingParams
 from ..settings import FRACTION, SWITCH, TEXT, Kind, Settings, setting, whole
 from ..speculation import method_of
+from ..steps.plan import StepPlan
+from ..steps.results import PendingResult
 from ..workers.group import Workers
-from ..workers.plan import PendingResult, StepPlan
 from ..workers.target import TargetWorker
 from .forced import ForcedTarget, LoneRank
 from .probes import gpu_bytes, kernel_milliseconds, read_bandwidth, stage_milliseconds, weight_bytes
@@ -141,7 +142,7 @@ def measure(config: EngineConfig, bench: RoundsConfig, *, profile: bool = False)
     if profile and executor.on_gpu:
         figures["kernels_ms"] = kernel_milliseconds(engine.step)
     # These rounds go round the scheduler and may write to pages that are not theirs, so they come last.
-    plan = replace(executor.last_plan, grants=())
+    plan = replace(executor.last_plan, new_pages=())
     return figures | {"weight_bytes": weight_bytes(workers, plan), "stages_ms": stage_milliseconds(workers, plan)}
 
 

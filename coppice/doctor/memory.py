@@ -10,9 +10,9 @@ from coppice_kernels.layouts import PAGE_SIZE, pages_for
 from ..errors import ConfigError
 from ..models.shards import possible_sizes
 from ..pair import Pair
+from ..steps.reports import MemoryReport
 from ..workers.forecast import Usage, forecast
 from ..workers.memory import pages_that_fit, size_cache
-from ..workers.plan import MemoryReport
 from .findings import GIB, Finding
 
 # Smaller values to advise, for the settings that take memory from the cache.

@@ -1,6 +1,7 @@
 """The tree-verify loop, batched over all requests. It knows nothing of Ray or HTTP and touches no tensor."""
 
 import logging
+import secrets
 import time
 from collections import deque
 
@@ -8,18 +9,21 @@ from ..config import EngineConfig
 from ..errors import RequestError
 from ..pair import resolve
 from ..request import Delta, Request, RequestLimits
+from ..steps.reports import Learning
+from ..steps.results import PendingResult, StepResult
 from ..workers.group import Workers
-from ..workers.plan import Learning, PendingResult, StepResult
 from ..workers.shapes import round_shapes
+from .admission import Admitter
 from .executor import Executor, LocalExecutor
 from .prefixes.cache import PrefixCache
 from .scheduler import ScheduledStep, Scheduler
+from .sequences import Sequence
 from .tree_size import TreeSizer
 from .warm_up import time_prefills, time_rounds, warm_prefill
 
 USELESS_BELOW = 1.15  # tokens a round
 _ROUNDS_TO_JUDGE = 48
-_RESTORE_POLL_SECONDS = 0.002
+_POLL_SECONDS = 0.002
 log = logging.getLogger(__name__)
 
 
@@ -46,7 +50,8 @@ class Engine:
         self._sizer = TreeSizer(shapes, round_seconds)
         prefills = time_prefills(executor, shapes)
         self._cache = PrefixCache(pair, executor.size.pages, executor.parts, executor.on_gpu)
-        self._scheduler = Scheduler(pair, self.limits, self._cache, shapes, self._sizer, prefills)
+        self._admitter = Admitter(pair.capacity, pair.numerics.arithmetic, self._cache, executor.restored)
+        self._scheduler = Scheduler(pair, self._admitter, self._cache, shapes, self._sizer, prefills)
         self._in_flight: deque[tuple[ScheduledStep, PendingResult]] = deque()
         self.learns = pair.speculation.learned_head is not None
         self._learning = Learning()
@@ -55,11 +60,11 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(len(self._scheduler) or self._in_flight or self._cache.busy)
+        return bool(len(self._admitter) or self._in_flight or self._cache.busy)
 
     def counts(self) -> dict[str, int]:
         """Running and waiting requests, free slots, rounds and preemptions so far, and the use of the cache's tiers."""
-        counts = self._scheduler.counts() | self._cache.counts()
+        counts = self._admitter.counts() | {"rounds": self._scheduler.rounds} | self._cache.counts()
         if self.learns:
             names = ("rounds", "heads", "served_tokens", "plain_tokens")
             counts |= {f"learning_{name}": getattr(self._learning, name) for name in names}
@@ -68,32 +73,35 @@ class Engine:
     def add(self, request: Request) -> None:
         """Raises RequestError, and changes nothing, if the request cannot be served."""
         self.limits.check(request)
-        if request.id in self._scheduler:
+        if request.id in self._admitter:
             raise RequestError("id", f"{request.id!r} is in use; give each request its own")
-        self._scheduler.add(request)
+        tokens = list(request.prompt_token_ids)
+        sampling = request.sampling
+        limit = len(tokens) + sampling.max_tokens if sampling.max_tokens else self.limits.max_model_len
+        seed = secrets.randbits(63) if sampling.seed is None else sampling.seed % 2**63
+        keys = self._cache.keys(tokens, request)
+        self._admitter.add(Sequence(request, tokens, keys, limit, seed, self.limits.stop_tokens(sampling)))
 
     def abort(self, request_id: str) -> None:
         """Free the request's slot and pages. An unknown or finished id is ignored."""
-        self._scheduler.remove(request_id)
+        self._admitter.remove(request_id)
 
     def step(self) -> list[Delta]:
-        """Finish one prefill chunk or one round, and return its new tokens. Some steps only move cached prefixes."""
-        restorer = self._cache.restorer
-        if restorer.number:
-            restorer.report(self._executor.restored(restorer.number))
+        """Finish one step, and return its new tokens. Some steps only move cached prefixes."""
+        self._admitter.poll()
         self._submit_ahead()
         if not self._in_flight:
-            if restorer.number:
-                time.sleep(_RESTORE_POLL_SECONDS)
+            if self.busy:  # with work on other threads
+                time.sleep(_POLL_SECONDS)
             return []
         step, pending = self._in_flight.popleft()
         result = pending()
         now = time.perf_counter()
-        is_round = step.plan.nodes > 0
-        if is_round:
+        if step.plan.nodes:
             self._learn_from_round(step, result, now)
         deltas = self._scheduler.record(step, result)
-        self._round_ended = now if is_round and len(self._scheduler) else None
+        is_round = step.plan.nodes and not step.plan.spans
+        self._round_ended = now if is_round and len(self._admitter) else None
         return deltas
 
     def learn(self) -> bool:
@@ -117,12 +125,16 @@ class Engine:
     def _learn_from_round(self, step: ScheduledStep, result: StepResult, now: float) -> None:
         plan = step.plan
         # A request that set its own tree size says nothing about this one.
-        paths = [path for seat, path in zip(step.seats, result.paths, strict=False) if path and not seat.nodes]
+        paths = [
+            outcome.path
+            for one, outcome in zip(step.owners, result, strict=True)
+            if outcome.path and one and not one.nodes
+        ]
         if plan.nodes > 1 and paths:
             self._sizer.observe(plan.nodes, paths)
             self._judge_drafter(paths)
-        if self._round_ended:
-            self._sizer.observe_time(len(plan.slots), plan.nodes, now - self._round_ended)
+        if self._round_ended and not plan.spans:
+            self._sizer.observe_time(len(plan.tree_slots), plan.nodes, now - self._round_ended)
 
     def _judge_drafter(self, paths: list[list[int]]) -> None:
         """A wrong drafter leaves the text right, so nothing else would show it."""

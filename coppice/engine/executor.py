@@ -3,10 +3,12 @@
 from typing import Protocol
 
 from ..pair import Pair
+from ..steps.moves import Part
+from ..steps.plan import StepPlan
+from ..steps.reports import CacheSize, Learning
+from ..steps.results import PendingResult
 from ..workers.group import Workers
 from ..workers.memory import size_cache
-from ..workers.offload.moves import Part
-from ..workers.plan import CacheSize, Learning, PendingResult, StepPlan
 
 
 class Executor(Protocol):

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 from coppice_kernels.layouts import pages_for
 
-from ..models.batches import Span
 from ..pair import Pair
 from ..request import SamplingParams
-from ..workers.plan import Admission, CacheSize, Grant, StepPlan
+from ..steps.plan import Admission, NewPages, Span, StepPlan
+from ..steps.reports import CacheSize
 from ..workers.shapes import Shapes
 from .executor import Executor
 from .prefill_costs import PrefillCosts
@@ -31,8 +31,8 @@ def prefill_plans(pair: Pair, size: CacheSize) -> Iterator[StepPlan]:
     for length, sampling in ((longest, plain), (1, adjusted), (1, plain)):
         yield StepPlan(
             admissions=(_one_token(0, sampling),),
-            grants=(Grant(0, 0, list(range(pages_for(length)))),),
-            spans=(Span(0, 0, [0] * length, last=True),),
+            new_pages=(NewPages(0, 0, list(range(pages_for(length)))),),
+            segments=(Span(0, 0, [0] * length, last=True),),
         )
 
 
@@ -65,8 +65,8 @@ def time_prefills(executor: Executor, shapes: Shapes) -> PrefillCosts:
     def seconds(*lengths: int) -> float:
         plan = StepPlan(
             admissions=tuple(_one_token(slot, SamplingParams()) for slot in range(len(lengths))),
-            grants=tuple(Grant(slot, 0, [0] * pages_for(length)) for slot, length in enumerate(lengths)),
-            spans=tuple(Span(slot, 0, [0] * length, last=True) for slot, length in enumerate(lengths)),
+            new_pages=tuple(NewPages(slot, 0, [0] * pages_for(length)) for slot, length in enumerate(lengths)),
+            segments=tuple(Span(slot, 0, [0] * length, last=True) for slot, length in enumerate(lengths)),
         )
         return _time_step(executor, plan)
 
@@ -75,7 +75,7 @@ def time_prefills(executor: Executor, shapes: Shapes) -> PrefillCosts:
     return PrefillCosts(alone, min(seconds(1, 1), seconds(1, 1)))
 
 
-def _seat_random_anchors(executor: Executor) -> None:
+def _draw_random_anchors(executor: Executor) -> None:
     """Give every slot a random anchor and no tokens left. Varied text reaches more experts, and costs more."""
     config = executor.pair.config
     sampling = SamplingParams(temperature=1e6)
@@ -83,8 +83,8 @@ def _seat_random_anchors(executor: Executor) -> None:
         slots = range(config.max_num_seqs)[first:][: config.max_num_batched_tokens]
         plan = StepPlan(
             admissions=tuple(_one_token(slot, sampling, seed=slot) for slot in slots),
-            grants=tuple(Grant(slot, 0, [0]) for slot in slots),
-            spans=tuple(Span(slot, 0, [0], last=True) for slot in slots),
+            new_pages=tuple(NewPages(slot, 0, [0]) for slot in slots),
+            segments=tuple(Span(slot, 0, [0], last=True) for slot in slots),
         )
         executor.submit(plan)()
 
@@ -95,9 +95,9 @@ def time_rounds(executor: Executor, shapes: Shapes) -> dict[tuple[int, int], flo
     Noise only adds time, so each shape gets the better of two passes, and no more than a larger tree took.
     """
     seconds = dict.fromkeys(shapes, math.inf)
-    _seat_random_anchors(executor)
+    _draw_random_anchors(executor)
     for batch, nodes in (*shapes, *shapes):
-        taken = _time_step(executor, StepPlan(slots=tuple(range(batch)), nodes=nodes))
+        taken = _time_step(executor, StepPlan.of_trees(tuple(range(batch)), nodes))
         for other_batch, other_nodes in seconds:
             if other_batch == batch and other_nodes <= nodes:
                 seconds[batch, other_nodes] = min(seconds[batch, other_nodes], taken)

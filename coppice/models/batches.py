@@ -1,4 +1,4 @@
-"""The two ways that rows meet the caches when serving: a prefill writes them, a round only reads."""
+"""How rows meet the caches when serving: a span's rows write them, and a tree's only read."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,26 +12,10 @@ from coppice_kernels.layouts import NOWHERE, PAGE_SIZE, PLACE, SPAN, DeltaGates,
 from coppice_kernels.orders import plan_walk
 
 from ..devices import upload_together
+from ..steps.plan import Span, SpanSnapshot
 from .cache import Cache
 from .layers import Attention, GatedDeltaNet, LatentLayer
 from .rope import Rope
-
-
-class Span(NamedTuple):
-    """A piece of a prompt. The token after the `last` piece is sampled."""
-
-    slot: int
-    start: int
-    tokens: list[int]
-    last: bool
-
-
-class Cut(NamedTuple):
-    """A snapshot of the recurrent state within, or at the end of, a prefill's last span."""
-
-    slot: int
-    snapshot_slot: int
-    later_tokens: int  # those of the span that come after it
 
 
 class SpanRows(NamedTuple):
@@ -42,9 +26,14 @@ class SpanRows(NamedTuple):
     slots: Tensor  # [R]
     history: Tensor  # [R, conv_width - 1], as in `TreeRows`
     spans: Tensor  # see SPAN
-    recurring: Tensor  # the same spans, and perhaps one more: the rows before a cut, for the snapshot's slot
-    last: Tensor  # [S] 1 where the span ends its prompt
+    recurring: Tensor  # the same spans, and perhaps one more: the rows before a snapshot, for its slot
+    ends: Tensor  # [S, 3] the position and the token of each span's last row, then 1 if that ends its prompt
     rotary: Tensor  # [R] the positions that RoPE takes; [3, R] if some rows are an image's
+
+
+def inner_snapshot(span: Span) -> SpanSnapshot | None:
+    """The span's snapshot, unless that is at its end, where a copy of the slot's state will do."""
+    return span.snapshot if span.snapshot and span.snapshot.later_tokens else None
 
 
 def pack_spans(
@@ -53,12 +42,11 @@ def pack_spans(
     cache: Cache,
     least_rows: int = 0,
     shifts: Sequence[int] = (),
-    cut: Cut | None = None,
 ) -> SpanRows:
     """`pages` is the host's page table. The rows are padded up to `least_rows`.
 
-    `shifts`, one for each span, are added to the rotary positions. A `cut`'s snapshot slot must begin with the same
-    state as the last span's slot, and then goes through the same rows as far as the cut.
+    `shifts`, one for each span, are added to the rotary positions. The slot of a snapshot within the last span must
+    begin with the same state as the span's own, and then goes through the same rows as far as the snapshot.
     """
     slots, starts, counts = np.array([(span.slot, span.start, len(span.tokens)) for span in spans]).T
     first_rows = counts.cumsum() - counts
@@ -80,9 +68,10 @@ def pack_spans(
     table[:, SPAN.FIRST_ROW] = first_rows
     table[:, SPAN.ROWS] = counts
     recurring = table
-    if cut or least_rows:  # a graph's shapes are fixed, so it always has the extra span, though perhaps empty
+    snapshot = inner_snapshot(spans[-1])
+    if snapshot or least_rows:  # a graph's shapes are fixed, so it always has the extra span, though perhaps empty
         recurring = np.concatenate([table, table[-1:]])
-        recurring[-1, [SPAN.SLOT, SPAN.ROWS]] = (cut.snapshot_slot, counts[-1] - cut.later_tokens) if cut else 0
+        recurring[-1, [SPAN.SLOT, SPAN.ROWS]] = (snapshot.slot, counts[-1] - snapshot.later_tokens) if snapshot else 0
 
     def padded(array: np.ndarray, fill: int = 0) -> np.ndarray:
         return np.concatenate([array, np.full((max(least_rows - len(array), 0), *array.shape[1:]), fill)])
@@ -96,7 +85,7 @@ def pack_spans(
             padded(history),
             table,
             recurring,
-            np.array([span.last for span in spans]),
+            np.array([(span.end - 1, span.tokens[-1], span.last) for span in spans]),
             padded(rotary),
         )
     )
@@ -217,3 +206,27 @@ class TreeBatch:
         if self._walk is not None:
             return self.ops.walk_delta(qkv, gates, held.states[i], self._slots, self._walk, stash)
         return self.ops.tree_delta(qkv, gates, held.states[i], self._slots, rows.mask, self._max_depth, stash)
+
+
+class MixedBatch:
+    """Trees, and then spans. Their rows share every product, and part only where they meet the caches."""
+
+    def __init__(self, trees: TreeBatch, tree_rows: int, spans: PrefillBatch) -> None:
+        self.ops = spans.ops
+        self._parts = (trees, slice(tree_rows)), (spans, slice(tree_rows, None))
+
+    def attend(self, layer: Attention, qkv: Tensor, gate: Tensor | None) -> Tensor:
+        return torch.cat(
+            [batch.attend(layer, qkv[rows], None if gate is None else gate[rows]) for batch, rows in self._parts]
+        )
+
+    def attend_latent(self, layer: LatentLayer, q: Tensor, entry: Tensor) -> Tensor:
+        return torch.cat([batch.attend_latent(layer, q[rows], entry[rows]) for batch, rows in self._parts])
+
+    def recur(self, layer: GatedDeltaNet, x: Tensor, gates: DeltaGates) -> Tensor:
+        return torch.cat(
+            [
+                batch.recur(layer, x[rows], gates._replace(a=gates.a[rows], b=gates.b[rows]))
+                for batch, rows in self._parts
+            ]
+        )

@@ -7,9 +7,8 @@ from coppice_kernels import Ops
 from coppice_kernels.int8_kv import Int8Kv, Kv, tensors_of
 from coppice_kernels.layouts import NOWHERE, PAGE_SIZE, PLACE, REPORT, Accepted, DeltaStash, TreeRows, pages_for
 
+from ..steps.plan import MOST_TOKENS_PAST_A_SNAPSHOT
 from .spec import AttentionSpec, DeltaSpec, StackSpec
-
-MOST_TOKENS_PAST_A_CUT = 2 * PAGE_SIZE  # how far a prefill may run on in the step that makes a snapshot
 
 
 def _blank_kv(spec: AttentionSpec, layers: int, locations: int, device: torch.device, dtype: torch.dtype) -> Kv:
@@ -51,7 +50,7 @@ class Rings:
 
     def __init__(self, spec: StackSpec, slots: int, longest: int, device: torch.device, dtype: torch.dtype) -> None:
         windows = {index: layer.window for index, layer in enumerate(spec.layers) if layer.window}
-        ring_pages = pages_for(min(max(windows.values()) + MOST_TOKENS_PAST_A_CUT, longest))
+        ring_pages = pages_for(min(max(windows.values()) + MOST_TOKENS_PAST_A_SNAPSHOT, longest))
         self.layers = list(windows)
         self.length = ring_pages * PAGE_SIZE
         self.kv = _blank_kv(spec.attention, len(windows), slots * self.length, device, dtype)

@@ -15,13 +15,14 @@ from coppice_kernels.layouts import PAGE_SIZE, DeltaGates, History
 from coppice_kernels.reference.kv import rotate
 
 from ..devices import upload, upload_together
-from ..models.batches import PrefillBatch, Span, pack_spans
+from ..models.batches import PrefillBatch, pack_spans
 from ..models.cache import Cache
 from ..models.decoder import Target
 from ..models.dflash import DFlash
 from ..models.drafter_spec import DrafterSpec
 from ..models.layers import Attention, GatedDeltaNet, LatentLayer
 from ..models.spec import LayerSpec
+from ..steps.plan import Span
 from .answers import Answer
 
 # cuDNN's attention plans anew for every length.

@@ -16,12 +16,16 @@ from ..models.linear import Linear
 from ..models.shards import shard
 from ..models.spec import StackSpec
 from ..pair import Pair
+from ..steps.moves import Spot
+from ..steps.plan import NewPages, StepPlan
+from ..steps.reports import CacheSize, MemoryReport
 from .memory import LATE_CUDA_BYTES
 from .needs import Needs, StepBytes
 from .offload.mover import Mover
-from .offload.moves import Spot
-from .plan import CacheSize, Grant, MemoryReport, StepPlan
 from .shapes import round_shapes
+
+# The rows that a step committed, from which the drafter makes its context: int32 [rows, feature_width]; see PLACE.
+Features = Tensor
 
 
 def _check_head_sizes(spec: StackSpec) -> None:
@@ -111,7 +115,7 @@ class Worker(ABC):
         page_table_bytes = self.slot_count * pages_for(longest) * torch.int32.itemsize
         steps = self.step_bytes()
         working = max(steps.eager, steps.graphs)  # a function runs once outside its graph before it is captured
-        return Needs(cache.nbytes - page_bytes + page_table_bytes, steps.graphs, working, page_bytes)
+        return Needs(cache.nbytes - page_bytes + page_table_bytes, steps.graphs + steps.buffers, working, page_bytes)
 
     def memory(self) -> MemoryReport:
         name, spare = spare_memory(self.device, self.pair.config.gpu_memory_utilization)
@@ -141,10 +145,10 @@ class Worker(ABC):
         shared_pages = {span.slot: span.start // PAGE_SIZE for span in plan.spans}  # they are only read
         self.mover.wait_for(
             Spot(is_snapshot=False, number=page)
-            for grant in plan.grants
-            for page in grant.pages[shared_pages.get(grant.slot, 0) :]
+            for new in plan.new_pages
+            for page in new.pages[shared_pages.get(new.slot, 0) :]
         )
-        self._take_pages(plan.grants)
+        self._take_pages(plan.new_pages)
         if plan.admissions and self.cache.recurrent:
             (slots,) = upload_together(self.device, np.array([admission.slot for admission in plan.admissions]))
             self.cache.clear(slots)
@@ -152,11 +156,11 @@ class Worker(ABC):
             if admission.snapshot is not None:
                 self.mover.copy_slot(admission.snapshot, admission.slot)
 
-    def _take_pages(self, grants: tuple[Grant, ...]) -> None:
-        """Write newly granted pages into the page table, on the host and on the device."""
-        if not grants:
+    def _take_pages(self, new_pages: tuple[NewPages, ...]) -> None:
+        """Write new pages into the page table, on the host and on the device."""
+        if not new_pages:
             return
-        cells = [(grant.slot, entry, page) for grant in grants for entry, page in enumerate(grant.pages, grant.first)]
+        cells = [(new.slot, entry, page) for new in new_pages for entry, page in enumerate(new.pages, new.first)]
         slots, entries, pages = np.array(cells).T
         self.host_pages[slots, entries] = pages
         device_slots, device_entries, device_pages = upload_together(self.device, slots, entries, pages)

@@ -13,7 +13,9 @@ from coppice_kernels.layouts import TREE
 from ..grammar.compiling import compiled, vocabulary
 from ..grammar.constraint import Constraint
 from ..pair import Pair
-from .plan import Admission, Details, HostTrees, PendingResult, StepResult
+from ..steps.plan import Admission
+from ..steps.results import PendingResult, StepResult
+from .results import HostTrees
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
@@ -57,13 +59,13 @@ class Constraints:
         self._by_slot[admission.slot] = constraint
 
     def of(self, slots: Sequence[int | None]) -> dict[int, Constraint]:
-        """The constraints of a step's entries, by entry."""
-        return {entry: self._by_slot[slot] for entry, slot in enumerate(slots) if slot in self._by_slot}
+        """The constraints of these slots, by their place in the list."""
+        return {index: self._by_slot[slot] for index, slot in enumerate(slots) if slot in self._by_slot}
 
     def write_masks(
         self, constraints: Mapping[int, Constraint], read_trees: Callable[[], HostTrees], allowed: Tensor
     ) -> None:
-        """Fill the rows of `allowed` [rows, words] that belong to constrained entries.
+        """Fill the rows of `allowed` [rows, words] that belong to constrained segments.
 
         The host does this while the device runs the layers.
         """
@@ -72,10 +74,10 @@ class Constraints:
         trees = read_trees()
         nodes = len(trees[0][TREE.TOKEN])
         masks = torch.empty((len(trees), nodes, allowed.shape[1]), dtype=torch.int32, pin_memory=allowed.is_cuda)
-        for entry, constraint in constraints.items():
-            mask = masks.numpy()[entry]
+        for index, constraint in constraints.items():
+            mask = masks.numpy()[index]
             mask.fill(_ALL_ALLOWED)
-            constraint.fill(mask, trees[entry][TREE.TOKEN], trees[entry][TREE.PARENT])
+            constraint.fill(mask, trees[index][TREE.TOKEN], trees[index][TREE.PARENT])
         allowed[: len(trees) * nodes].copy_(masks.flatten(0, 1), non_blocking=True)
 
     def advance_after(self, constraints: Mapping[int, Constraint], pending: PendingResult) -> PendingResult:
@@ -83,12 +85,11 @@ class Constraints:
 
         @cache
         def result() -> StepResult:
-            outcome = pending()
-            details = dict(outcome.details or {})
-            for entry, constraint in constraints.items():
-                satisfiable = constraint.advance(outcome.tokens[entry])
-                details[entry] = details.get(entry, Details())._replace(broken=not satisfiable)
-            return outcome._replace(details=details)
+            outcomes = pending()
+            for index, constraint in constraints.items():
+                satisfiable = constraint.advance(outcomes[index].tokens)
+                outcomes[index] = outcomes[index]._replace(broken=not satisfiable)
+            return outcomes
 
         self._last_step = result
         return result

@@ -7,11 +7,11 @@ import torch
 
 from ..models.shards import Ranks
 from ..pair import Pair
+from ..steps.reports import MemoryReport
 from .base import Worker
 from .group import load_drafter
+from .images import ImageEncoder
 from .memory import LATE_CUDA_BYTES
-from .plan import MemoryReport
-from .sight import Sight
 from .target import TargetWorker
 
 _MIB = 2**20
@@ -74,8 +74,8 @@ def forecast(pair: Pair) -> Forecast:
     # Ranks differ only in that the first taps hidden states and the last has the tower. This ends as rank 0.
     for rank in reversed(range(size)):
         target.ranks = Ranks(rank, size)
-        target.sight = Sight(pair, _META, target.dtype, target.ranks)
-        by_rank.append(_usage([target], weights + target.sight.weight_bytes, nccl, loading=head_bytes // size))
+        target.images = ImageEncoder(pair, _META, target.dtype, target.ranks)
+        by_rank.append(_usage([target], weights + target.images.weight_bytes, nccl, loading=head_bytes // size))
     first, *others = reversed(by_rank)
     if pair.drafter is None:
         return Forecast([first, *others], None)
@@ -85,7 +85,7 @@ def forecast(pair: Pair) -> Forecast:
     modules = [value for value in vars(drafter).values() if isinstance(value, torch.nn.Module)]
     loading = 3 * head_bytes  # the embedding, the head, and its codes before they are packed
     if fused:
-        weights = _weight_bytes(target.model, *modules) + target.sight.weight_bytes
+        weights = _weight_bytes(target.model, *modules) + target.images.weight_bytes
         first = _usage([target, drafter], weights, nccl, loading)
         return Forecast([first, *others], None)
     return Forecast([first, *others], _usage([drafter], _weight_bytes(*modules), 0, loading))

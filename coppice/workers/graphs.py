@@ -10,15 +10,24 @@ from torch import Tensor
 
 Outputs = TypeVar("Outputs")
 Others = TypeVar("Others")
+Input = Tensor | tuple["Input", ...] | None
+
+
+def _tensors(inputs: Input) -> list[Tensor]:
+    if isinstance(inputs, Tensor):
+        return [inputs]
+    return [tensor for part in inputs or () for tensor in _tensors(part)]
 
 
 class Graphs(Generic[Outputs]):
-    """One graph for each set of input shapes. Outputs hold only until the next call, since the graphs share memory."""
+    """One graph for each set of input shapes. An input is a tensor, a tuple of inputs, or None.
+
+    Graphs share memory, so outputs hold only until the next replay, unless that graph was captured after theirs.
+    """
 
     def __init__(self, function: Callable[..., Outputs], device: torch.device) -> None:
         self._function = function
         self._on_gpu = device.type == "cuda"
-        self._device = device
         self._graphs: dict[tuple[torch.Size, ...], tuple[torch.cuda.CUDAGraph, list[Tensor], Outputs]] = {}
         if self._on_gpu:
             self._pool = torch.cuda.graph_pool_handle()
@@ -34,24 +43,24 @@ class Graphs(Generic[Outputs]):
         other._graphs = {}
         return other
 
-    def capture(self, *inputs: Tensor) -> None:
+    def capture(self, *inputs: Input) -> None:
         """Capture the largest shapes first. The inputs become the graph's own buffers.
 
         Capturing really runs the function, so the inputs must be such that it changes no live sequence.
         """
-        key = tuple(tensor.shape for tensor in inputs)
+        fixed = _tensors(inputs)
+        key = tuple(tensor.shape for tensor in fixed)
         if not self._on_gpu or key in self._graphs:
             return
-        fixed = list(inputs)
         graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
         with torch.cuda.stream(self._stream):
-            self._function(*fixed)  # compiling and loading kernels cannot be captured
+            self._function(*inputs)  # compiling and loading kernels cannot be captured
             collecting = gc.isenabled()
             gc.disable()  # collecting another engine's graphs would spoil the capture
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
-                outputs = self._function(*fixed)
+                outputs = self._function(*inputs)
             finally:
                 graph.capture_end()
                 if collecting:
@@ -59,11 +68,12 @@ class Graphs(Generic[Outputs]):
         torch.cuda.synchronize()
         self._graphs[key] = graph, fixed, outputs
 
-    def __call__(self, *inputs: Tensor) -> Outputs:
+    def __call__(self, *inputs: Input) -> Outputs:
         if not self._on_gpu:
-            return self._function(*(tensor.to(self._device).contiguous() for tensor in inputs))
-        graph, fixed, outputs = self._graphs[tuple(tensor.shape for tensor in inputs)]
-        for buffer, tensor in zip(fixed, inputs, strict=True):
+            return self._function(*inputs)
+        tensors = _tensors(inputs)
+        graph, fixed, outputs = self._graphs[tuple(tensor.shape for tensor in tensors)]
+        for buffer, tensor in zip(fixed, tensors, strict=True):
             if tensor is not buffer:
                 buffer.copy_(tensor, non_blocking=True)
         graph.replay()

@@ -9,12 +9,15 @@ from ..errors import ConfigError
 from ..models.shards import Ranks
 from ..models.vocabulary import Vocabulary
 from ..pair import Pair
+from ..steps.moves import Part, all_restored
+from ..steps.plan import StepPlan
+from ..steps.reports import CacheSize, Learning, MemoryReport
+from ..steps.results import PendingResult
+from .base import Features
 from .drafters.base import DrafterWorker
 from .drafters.dflash import DFlashWorker
 from .drafters.learning import LearningWorker
 from .drafters.mtp import MtpWorker
-from .offload.moves import Part, all_restored
-from .plan import CacheSize, Features, Learning, MemoryReport, PendingResult, StepPlan
 from .target import TargetWorker
 
 
@@ -92,6 +95,6 @@ class Workers:
         """The target's part of a step. Only rank 0 is given the tree, and it sends it to the others."""
         if self.target.ranks.size > 1 and plan.nodes > 1:
             if tree is None:
-                tree = self.target.blank_trees(len(plan.slots), plan.nodes)
+                tree = self.target.blank_trees(len(plan.tree_slots), plan.nodes)
             self.target.ranks.broadcast(tree)
         return self.target.step(plan, tree)

@@ -7,7 +7,7 @@ from coppice_kernels.layouts import PAGE_SIZE, pages_for
 
 from ..errors import ConfigError
 from ..pair import Pair
-from .plan import CacheSize, MemoryReport
+from ..steps.reports import CacheSize, MemoryReport
 
 LATE_CUDA_BYTES = 2**28  # what CUDA takes after the cache is sized, for the kernels' code and for each graph's nodes
 _LEAST_CACHED_CONTEXTS = 4  # so that one conversation does not evict another while memory lies unused

@@ -25,6 +25,7 @@ _WORKSPACE_BYTES = 2**26  # cuBLAS's, and the blocks that hold small tensors; ea
 class StepBytes(NamedTuple):
     graphs: int  # held for good by CUDA graphs
     eager: int  # the most that a step outside a graph takes: a full chunk of prefill
+    buffers: int = 0  # through which graphs hand on their results
 
 
 class Needs(NamedTuple):
@@ -85,7 +86,7 @@ def target_step_bytes(pair: Pair, device: torch.device, dtype: torch.dtype, shap
 
     # A packed product of many rows unpacks its whole matrix. One of few rows keeps partial sums instead.
     unpacked = packed * _widest_product(spec) * spec.hidden_size * dtype.itemsize
-    eager = layers(pair.capacity.step_tokens) + unpacked
+    eager = layers(pair.capacity.step_tokens + shapes.most_rows) + unpacked
 
     rows = max((shapes.most_rows, *shapes.prefills))
     graphs = layers(rows) + packed * rows * _widest_product(spec) * _FLOAT
@@ -96,7 +97,6 @@ def target_step_bytes(pair: Pair, device: torch.device, dtype: torch.dtype, shap
     graphs += copies * shapes.most_rows * spec.vocab_size * _FLOAT
     # Every graph keeps what it returns.
     graphs += sum(batch * nodes for batch, nodes in shapes) * spec.hidden_size * dtype.itemsize
-    graphs += taps * _feature_bytes(pair, dtype, sum(shapes.prefills))
     return StepBytes(graphs, eager)
 
 

@@ -10,16 +10,16 @@ from torch import Tensor
 from coppice_kernels import Ops
 
 from ..devices import download, upload_together
-from ..models.batches import Span
 from ..models.vocabulary import Vocabulary
-from .plan import Admission, Details, PendingResult, StepResult
+from ..steps.plan import Admission, Span
+from ..steps.results import PendingResult, StepResult
 from .sampler import Sampler, read_logprobs
 
 _ROWS_AT_ONCE = 64  # the logits of a whole chunk would take gigabytes
 
 
 class _Queued(NamedTuple):
-    entry: int
+    span: int
     read_rows: Callable[[], Tensor]
     likeliest: int  # how many tokens to report beside the prompt's own
 
@@ -42,14 +42,14 @@ class PromptScorer:
 
     def queue(self, spans: Sequence[Span], hidden: Tensor) -> None:
         """Each row of `hidden` scores the token after its own. Every rank must call this."""
-        for entry, (span, rows) in enumerate(zip(spans, hidden.split([len(s.tokens) for s in spans]), strict=True)):
+        for index, (span, rows) in enumerate(zip(spans, hidden.split([len(s.tokens) for s in spans]), strict=True)):
             admission = self._asking.get(span.slot)
             if admission is None:
                 continue
             following = admission.tokens[span.start + 1 : span.start + 1 + len(rows)]  # the prompt's last row has none
             if following:
                 scores = self._score(rows[: len(following)], following, span.slot)
-                self._queued.append(_Queued(entry, download(scores), admission.sampling.logprobs or 0))
+                self._queued.append(_Queued(index, download(scores), admission.sampling.logprobs or 0))
 
     def _score(self, hidden: Tensor, following: Sequence[int], slot: int) -> Tensor:
         tokens, slots = upload_together(hidden.device, np.array(following), np.full(len(following), slot))
@@ -61,18 +61,17 @@ class PromptScorer:
         return torch.cat(blocks)
 
     def add_to(self, plain: PendingResult) -> PendingResult:
-        """The step's result, with whatever was queued during the step."""
+        """The spans' result, with whatever was queued during the step."""
         if not self._queued:
             return plain
         queued = self._queued
         self._queued = []
 
         def result() -> StepResult:
-            outcome = plain()
-            details = dict(outcome.details or {})
-            for entry, read_rows, likeliest in queued:
+            outcomes = plain()
+            for index, read_rows, likeliest in queued:
                 scores = [read_logprobs(row, likeliest) for row in read_rows().tolist()]
-                details[entry] = details.get(entry, Details())._replace(prompt_logprobs=scores)
-            return outcome._replace(details=details)
+                outcomes[index] = outcomes[index]._replace(prompt_logprobs=scores)
+            return outcomes
 
         return result

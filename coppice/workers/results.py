@@ -3,7 +3,7 @@
 Each function queues a copy and returns at once. What it returns waits for that copy when it is called.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -12,11 +12,13 @@ from torch import Tensor
 from coppice_kernels.layouts import REPORT, TREE
 
 from ..devices import download
-from .plan import Details, HostTrees, PendingResult, StepResult
+from ..steps.results import Outcome, PendingResult, StepResult
 from .sampler import read_logprobs
 
+HostTrees = list[list[list[int]]]  # a batch of trees as lists; see TREE
 
-class Wishes(NamedTuple):
+
+class Extras(NamedTuple):
     """What a request wants reported besides its tokens."""
 
     logprobs: int | None  # how many of the likeliest tokens
@@ -25,18 +27,13 @@ class Wishes(NamedTuple):
 
 def queue_report(report: Tensor) -> PendingResult:
     pending = download(report)
-    width = report.shape[1] // 2  # a prefill's report has one token and no path
+    width = report.shape[1] // 2  # a span's report has one token and no path
 
-    def result() -> StepResult:
-        tokens = []
-        paths = []
-        for row in pending().tolist():
-            count = row[REPORT.COUNT]
-            tokens.append(row[REPORT.tokens(width)][:count])
-            paths.append(row[REPORT.path(width)][:count])
-        return StepResult(tokens, paths)
+    def outcome(row: list[int]) -> Outcome:
+        count = row[REPORT.COUNT]
+        return Outcome(row[REPORT.tokens(width)][:count], row[REPORT.path(width)][:count])
 
-    return result
+    return lambda: [outcome(row) for row in pending().tolist()]
 
 
 def queue_trees(tree: Tensor) -> Callable[[], HostTrees]:
@@ -45,29 +42,30 @@ def queue_trees(tree: Tensor) -> Callable[[], HostTrees]:
     return cache(lambda: pending().tolist())
 
 
-def with_details(
+def with_extras(
     plain: PendingResult,
-    wishes: Mapping[int, Wishes],
+    extras: Mapping[int, Extras],
     logprobs: Tensor | None,
     read_trees: Callable[[], HostTrees] | None,
 ) -> PendingResult:
-    """`wishes` are by entry. `logprobs` has a row for each token that an entry can get. A prefill has no trees."""
-    wanted = any(wish.logprobs is not None for wish in wishes.values())
-    read_rows = download(logprobs) if wanted and logprobs is not None else None
+    """`extras` are by segment. `logprobs` has a row for each token that a segment can get. Spans have no trees."""
+    any_wanted = any(wanted.logprobs is not None for wanted in extras.values())
+    read_rows = download(logprobs) if any_wanted and logprobs is not None else None
 
     def result() -> StepResult:
-        outcome = plain()
-        details = {}
-        for entry, wish in wishes.items():
-            scores = None
-            if read_rows and wish.logprobs is not None:
-                rows = read_rows()[entry, : len(outcome.tokens[entry])].tolist()
-                scores = [read_logprobs(row, wish.logprobs) for row in rows]
-            traced = None
-            if read_trees and wish.trace:
-                tree = read_trees()[entry]
-                traced = [tree[TREE.TOKEN], tree[TREE.PARENT]]
-            details[entry] = Details(scores, traced)
-        return outcome._replace(details=details)
+        outcomes = plain()
+        for index, wanted in extras.items():
+            if read_rows and wanted.logprobs is not None:
+                rows = read_rows()[index, : len(outcomes[index].tokens)].tolist()
+                scores = [read_logprobs(row, wanted.logprobs) for row in rows]
+                outcomes[index] = outcomes[index]._replace(logprobs=scores)
+            if read_trees and wanted.trace:
+                tree = read_trees()[index]
+                outcomes[index] = outcomes[index]._replace(tree=[tree[TREE.TOKEN], tree[TREE.PARENT]])
+        return outcomes
 
     return result
+
+
+def joined(parts: Sequence[PendingResult]) -> PendingResult:
+    return lambda: [outcome for part in parts for outcome in part()]

@@ -13,7 +13,7 @@ from coppice_kernels.layouts import ADJUSTMENT, SAMPLING, Adjustments, TreeRows
 from ..devices import upload
 from ..models.shards import Ranks
 from ..request import MOST_LOGPROBS, MOST_STOP_TOKENS, Logprobs, SamplingParams
-from .plan import Admission
+from ..steps.plan import Admission
 
 _COLDEST = 1e-5  # below this a temperature is greedy, since dividing by it would overflow
 _LEADERS = 64  # the likeliest tokens that each rank shows the others

@@ -1,4 +1,4 @@
-"""The target's worker: it prefills, and it verifies, samples, accepts and commits a round."""
+"""The target's worker. A step lays out its rows, runs the layers on them, draws tokens, and commits."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -12,41 +12,57 @@ from coppice_kernels import Ops
 from coppice_kernels.layouts import CURSOR, NOWHERE, PLACE, REPORT, SPAN, TREE, TreeRows
 
 from ..devices import upload_together
-from ..models.batches import Cut, PrefillBatch, Span, SpanRows, TreeBatch, pack_spans
+from ..models.batches import MixedBatch, PrefillBatch, SpanRows, TreeBatch, inner_snapshot, pack_spans
 from ..models.decoder import Target
+from ..models.layers import Batch
 from ..models.shards import Ranks
 from ..pair import Pair
 from ..request import MOST_STOP_TOKENS
-from .base import Worker
+from ..steps.plan import Admission, Span, StepPlan
+from ..steps.reports import CacheSize
+from ..steps.results import PendingResult
+from .base import Features, Worker
 from .constraints import Constraints
 from .graphs import Graphs
+from .images import ImageEncoder
 from .needs import StepBytes, target_step_bytes
-from .plan import Admission, CacheSize, Features, PendingResult, StepPlan, StepResult
 from .prompt_scores import PromptScorer
-from .results import Wishes, queue_report, queue_trees, with_details
+from .results import Extras, HostTrees, joined, queue_report, queue_trees, with_extras
 from .sampler import DrawMode, Sampler
-from .sight import Sight
 
 
-class _Outcome(NamedTuple):
-    report: Tensor  # see REPORT; a prefill's has no path
-    logprobs: Tensor | None  # [sequences, tokens, ...]
-    features: Features | None
+class Trees(NamedTuple):
+    slots: Tensor  # [B]
+    tree: Tensor  # see TREE
 
 
-_Ending = Callable[[], _Outcome]  # queues the rest of a step whose layers are already queued
+class _Verified(NamedTuple):
+    """What the layers leave for the trees' ending."""
+
+    trees: Trees
+    rows: TreeRows
+    hidden: Tensor
+
+
+class _Drawn(NamedTuple):
+    report: Tensor  # see REPORT; that of spans has no paths
+    logprobs: Tensor | None  # [segments, tokens, ...]
 
 
 def _padded_stops(admission: Admission) -> list[int]:
     return [*admission.stop_tokens] + [-1] * (MOST_STOP_TOKENS - len(admission.stop_tokens))
 
 
-class TargetWorker(Worker):
-    """A step has two halves: the layers, then an ending that draws tokens and commits them.
+def _lone_roots(count: int) -> HostTrees:
+    return [[[0]] * TREE.FIELDS] * count
 
-    Each half is a CUDA graph. That gives the host time to build grammar masks while the layers run, and lets one graph
-    of the layers serve an ending for each `DrawMode`. The ending's arguments are the very tensors that the layers
-    returned, so nothing is copied between the two.
+
+class TargetWorker(Worker):
+    """The layers run once, on the trees' rows and then the spans'. Each kind has an *ending*, which draws and commits.
+
+    The layers and the endings are CUDA graphs of their own. That gives the host time to build grammar masks while the
+    layers run, and lets one graph of the layers serve an ending for each `DrawMode`. Graphs share memory, so what must
+    outlast the next replay is written to buffers outside of them.
     """
 
     def __init__(self, pair: Pair, device: torch.device, ranks: Ranks | None = None) -> None:
@@ -56,23 +72,20 @@ class TargetWorker(Worker):
         self.ranks = ranks
         self.use_ops(self.ops)
         self.name = f"rank{ranks.rank}"
-        self.sight = Sight(pair, device, self.dtype, ranks)
+        self.images = ImageEncoder(pair, device, self.dtype, ranks)
         self._shifts = self.integers(self.slot_count)  # of each slot's rotary positions, after all of its images
         self._taps = pair.taps if ranks.rank == 0 else ()  # only rank 0 feeds the drafter
         self._sampler = Sampler(ranks, pair.target.stack.vocab_size, self.slot_count, self.round_rows, device)
         self._scorer = PromptScorer(self.ops, self.model.vocabulary, self._sampler)
         self._constraints = Constraints(pair)
-        self._wishes: dict[int, Wishes] = {}  # by slot
+        self._extras: dict[int, Extras] = {}  # by slot
         self._most_nodes = self.integers(self.slot_count, fill=1)  # the part of a tree that each slot uses
-        self._roots = self.blank_trees(self.null_slot, 1)  # the trees of a round with no draft
-        self._root_masks = torch.ones(self.null_slot, 1, 1, dtype=torch.int8, device=device)
-        # Whatever a graph returns stays allocated, so graphs of all shapes return views of these two buffers.
-        self._tapped_buffer = self.integers(self.round_rows, self.feature_width)
-        self._features_buffer = self.integers(self.round_rows, self.feature_width)
-        self._layers = Graphs(self.verify, device)
-        self._endings = {mode: self._layers.beside(partial(self._end_round, mode)) for mode in self._sampler.modes}
-        self._short_prefills = self._layers.beside(self._read_lone_span)
-        self._short_endings = self._layers.beside(partial(self._end_prefill, DrawMode.PLAIN))
+        self._roots = self.blank_trees(self.null_slot, 1)  # trees with no draft
+        self._span_ends = torch.zeros(self.null_slot, pair.target.stack.hidden_size, dtype=self.dtype, device=device)
+        self._layers = Graphs(self.run_layers, device)
+        modes = self._sampler.modes
+        self._tree_endings = {mode: self._layers.beside(partial(self._end_trees, mode)) for mode in modes}
+        self._span_endings = {mode: self._layers.beside(partial(self._end_spans, mode)) for mode in modes}
         self.settle(self.model)
 
     def use_ops(self, ops: Ops) -> None:
@@ -80,66 +93,95 @@ class TargetWorker(Worker):
         self.ops = self.pair.numerics.arithmetic.ops(ops, prefill=False)
         self._prefill_ops = self.pair.numerics.arithmetic.ops(ops, prefill=True)
 
+    @property
+    def feature_rows(self) -> int:
+        """The most that a step has: one for each node, and for each token of its spans."""
+        return self.round_rows + max((self.pair.capacity.step_tokens, *self.shapes.prefills))
+
     def step_bytes(self) -> StepBytes:
         steps = target_step_bytes(self.pair, self.device, self.dtype, self.shapes, self.ranks)
-        return steps._replace(eager=steps.eager + self.sight.working_bytes)
+        features = bool(self._taps) * (self.feature_rows + self.round_rows) * self.feature_width * torch.int32.itemsize
+        return steps._replace(eager=steps.eager + self.images.working_bytes, buffers=features)
 
     @torch.no_grad()
     def allocate(self, size: CacheSize) -> None:
         super().allocate(size)
-        if self.device.type != "cuda":
-            return
-        if self.sight.tower:
-            self.sight.tower.warm_up()
-        for count in reversed(self.shapes.prefills):  # on slot 0, which its first admission resets
-            rows = pack_spans([Span(0, 0, [0], last=False)], self.host_pages, self.cache, count)
-            self._short_prefills.capture(*rows)
-            self._short_endings.capture(*self._short_prefills(*rows))
+        # Features for each row of a step, and for each row of its trees' accepted paths.
+        self._features, self._path_features = (
+            torch.empty(rows if self._taps else 0, self.feature_width, dtype=torch.int32, device=self.device)
+            for rows in (self.feature_rows, self.round_rows)
+        )
+        if self.device.type == "cuda":
+            if self.images.tower:
+                self.images.tower.warm_up()
+            self._capture()
+            self.release_cached()
+
+    def _capture(self) -> None:
+        """Trees are on the null slot, and spans on slot 0, which its first admission resets."""
+
+        def blank_trees(batch: int, nodes: int) -> Trees:
+            return Trees(self.slots_on_device((self.null_slot,) * batch), self.blank_trees(batch, nodes))
+
+        def blank_span(count: int) -> SpanRows:
+            return pack_spans([Span(0, 0, [0], last=False)], self.host_pages, self.cache, count)
+
+        for count in reversed(self.shapes.prefills):
+            self._layers.capture(None, blank_span(count))
+        span = blank_span(1)
+        for span_ending in self._span_endings.values():
+            span_ending.capture(span.spans, span.ends)
         for batch, nodes in self.shapes:
-            slots = self.slots_on_device((self.null_slot,) * batch)
-            tree = self.blank_trees(batch, nodes)
-            self._layers.capture(slots, tree)
-            halfway = self._layers(slots, tree)
-            for ending in self._endings.values():
-                ending.capture(*halfway)
-        self.release_cached()
+            trees = blank_trees(batch, nodes)
+            self._layers.capture(trees, None)
+            verified = self._layers(trees, None)  # the endings read these very tensors, so a round copies nothing
+            for tree_ending in self._tree_endings.values():
+                tree_ending.capture(verified)
 
     @torch.no_grad()
     def step(self, plan: StepPlan, tree: Tensor | None) -> tuple[PendingResult, Features | None]:
-        """Queue the step. This waits for the device only to give a constrained request its masks."""
+        """Queue the step. This waits for the device only to give a constrained request its masks.
+
+        The features hold until the next step.
+        """
         self.prepare_cache(plan)
-        if not plan.runs_model:
-            return partial(StepResult, [], []), None
+        if not plan.segments:
+            return list, None
         self._admit(plan.admissions)
+        slots = plan.tree_slots
+        spans = plan.spans
+        drawing = [span.slot if span.last else None for span in spans]
+        constraints = self._constraints.of([*slots, *drawing])
 
-        # The slot that each entry of the result draws tokens for. A span that does not end its prompt draws none.
-        drawing: Sequence[int | None] = plan.slots or [span.slot if span.last else None for span in plan.spans]
-        constraints = self._constraints.of(drawing)
-        wishes = {entry: self._wishes[slot] for entry, slot in enumerate(drawing) if slot in self._wishes}
-        if tree is None:
-            tree = self._roots[: len(drawing)]
-        read_trees = None
-        if constraints or wishes:
-            # A prefill draws once for each span, as if at the root of a tree. Such trees need no copy from the device.
-            roots = torch.zeros(len(drawing), TREE.FIELDS, 1, dtype=torch.int32)
-            read_trees = queue_trees(roots if plan.spans else tree)
+        trees = read_trees = None
+        if slots:
+            trees = Trees(self.slots_on_device(slots), self._roots[: len(slots)] if tree is None else tree)
+            if constraints or not self._extras.keys().isdisjoint(slots):
+                read_trees = queue_trees(trees.tree)
+        rows = None
+        if spans:
+            rows, verified = self._run_with_spans(trees, spans)
+        else:
+            verified = self._layers(trees, None)
 
-        inner_cut = plan.cut if plan.cut and plan.cut.later_tokens else None
-        if inner_cut:  # the layers take the copy on from here to the cut
-            self.mover.copy_to_snapshot(inner_cut.slot, inner_cut.snapshot_slot)
-        ending = self._begin_prefill(plan.spans, inner_cut) if plan.spans else self._begin_round(plan.slots, tree)
-        if constraints and read_trees:
-            self._constraints.write_masks(constraints, read_trees, self._sampler.allowed)
-        outcome = ending()
-        if plan.cut and not inner_cut:
-            self.mover.copy_to_snapshot(plan.cut.slot, plan.cut.snapshot_slot)
+        results = []
+        if verified:
+            ending = partial(self._tree_endings[self._sampler.mode(slots)], verified)
+            results.append(self._end(ending, slots, read_trees))
+        if rows:
+            mode = self._sampler.mode(span.slot for span in spans)
+            has_graph = len(spans) == 1
+            ending = partial(
+                self._span_endings[mode] if has_graph else partial(self._end_spans, mode), rows.spans, rows.ends
+            )
+            results.append(self._scorer.add_to(self._end(ending, drawing, None)))
+            if spans[-1].snapshot and not inner_snapshot(spans[-1]):
+                self.mover.copy_to_snapshot(spans[-1].slot, spans[-1].snapshot.slot)
 
-        result = queue_report(outcome.report)
-        if wishes:
-            result = with_details(result, wishes, outcome.logprobs, None if plan.spans else read_trees)
+        result = joined(results)
         if constraints:
             result = self._constraints.advance_after(constraints, result)
-        return self._scorer.add_to(result), outcome.features
+        return result, self._committed_features(len(slots), plan.nodes, rows) if self._taps else None
 
     def _admit(self, admissions: tuple[Admission, ...]) -> None:
         if not admissions:
@@ -162,35 +204,82 @@ class TargetWorker(Worker):
         self._sampler.admit(admissions, slots)
         for admission in admissions:
             self._constraints.admit(admission)
-            self.sight.admit(admission)
+            self.images.admit(admission)
             self._scorer.admit(admission)
-            self._wishes.pop(admission.slot, None)
+            self._extras.pop(admission.slot, None)
             if admission.sampling.logprobs is not None or admission.trace:
-                self._wishes[admission.slot] = Wishes(admission.sampling.logprobs, admission.trace)
+                self._extras[admission.slot] = Extras(admission.sampling.logprobs, admission.trace)
 
-    def _begin_round(self, slots: tuple[int, ...], tree: Tensor) -> _Ending:
-        halfway = self._layers(self.slots_on_device(slots), tree)
-        return partial(self._endings[self._sampler.mode(slots)], *halfway)
+    def _run_with_spans(self, trees: Trees | None, spans: Sequence[Span]) -> tuple[SpanRows, _Verified | None]:
+        """A lone span of text is padded to the size of a graph. Anything else is launched kernel by kernel."""
+        if snapshot := inner_snapshot(spans[-1]):  # the layers take the copy on from here to the snapshot's position
+            self.mover.copy_to_snapshot(spans[-1].slot, snapshot.slot)
+        has_images = self.images.has_images(spans)
+        graph_rows = None
+        if len(spans) == 1 and not trees and not has_images and not self._scorer.wants(spans):
+            graph_rows = self.shapes.padded_prefill(len(spans[0].tokens))
+        shifts = [self.images.shift_before(span) for span in spans]
+        rows = pack_spans(spans, self.host_pages, self.cache, graph_rows or 0, shifts)
+        if has_images:
+            (rotary,) = upload_together(self.device, self.images.rotary_positions(spans))
+            rows = rows._replace(rotary=rotary)
+        return rows, self._layers(trees, rows) if graph_rows else self.run_layers(trees, rows, spans)
 
-    def verify(self, slots: Tensor, tree: Tensor) -> tuple[Tensor, ...]:
-        """The layers of a round, with fixed shapes and no host reads. Returns `_end_round`'s tensors."""
-        depth = self.pair.speculation.path_width(tree.shape[2]) - 1
-        rows = self.ops.lay_out_tree(tree, slots, self.cursor, depth, self.cache.conv_width, self._shifts)
-        batch = TreeBatch(self.ops, self.cache, self.model.stack.rope, self.pages, slots, rows, depth)
-        hidden, tapped = self.model(batch, rows.tokens, self._taps)
-        node_features = self._tapped_buffer[: len(hidden)]  # their places are known only once a path is accepted
+    def lay_out(self, trees: Trees, depth: int) -> TreeRows:
+        return self.ops.lay_out_tree(trees.tree, trees.slots, self.cursor, depth, self.cache.conv_width, self._shifts)
+
+    def run_layers(self, trees: Trees | None, rows: SpanRows | None, spans: Sequence[Span] = ()) -> _Verified | None:
+        """Shapes are fixed and the host reads nothing, unless the `spans` of the rows are given.
+
+        With those, it does what no graph can: it puts in their images, and scores their prompts.
+        """
+        stack = self.model.stack
+        batch: Batch
+        first = 0  # of the spans' rows
+        if trees:
+            depth = self.pair.speculation.path_width(trees.tree.shape[2]) - 1
+            nodes = self.lay_out(trees, depth)
+            batch = tree_batch = TreeBatch(self.ops, self.cache, stack.rope, self.pages, trees.slots, nodes, depth)
+            tokens = nodes.tokens
+            first = len(tokens)
+        if rows:
+            longest = max((len(span.tokens) for span in spans), default=len(rows.tokens))
+            span_batch = PrefillBatch(self._prefill_ops, self.cache, stack.rope, self.pages, rows, longest)
+            batch = MixedBatch(tree_batch, first, span_batch) if trees else span_batch
+            tokens = torch.cat([tokens, rows.tokens]) if trees else rows.tokens
+
+        embedded = self.model.vocabulary.embed(tokens)
+        self.images.embed_into(spans, embedded[first:])
+        hidden, tapped = stack(batch, embedded, self._taps)
         if tapped is not None:
-            node_features[:, PLACE.HIDDEN_STATES] = tapped.view(torch.int32)
-        return slots, tree, hidden, node_features, *rows
+            self._features[: len(hidden), PLACE.HIDDEN_STATES] = tapped.view(torch.int32)
+        if self._scorer.wants(spans):
+            self._scorer.queue(spans, hidden[first:])
+
+        if rows:
+            self._span_ends[: len(rows.spans)] = hidden[first:][span_batch.last_rows]
+            hidden = hidden[:first].clone()  # a graph keeps all of the tensor that it returns a view of
+        return _Verified(trees, nodes, hidden) if trees else None
+
+    def _end(
+        self, ending: Callable[[], _Drawn], slots: Sequence[int | None], read_trees: Callable[[], HostTrees] | None
+    ) -> PendingResult:
+        """Run an ending that draws for these slots. Spans have no `read_trees`: each draws as at the root of a tree."""
+        if constraints := self._constraints.of(slots):
+            self._constraints.write_masks(
+                constraints, read_trees or partial(_lone_roots, len(slots)), self._sampler.allowed
+            )
+        drawn = ending()
+        result = queue_report(drawn.report)
+        extras = {index: self._extras[slot] for index, slot in enumerate(slots) if slot in self._extras}
+        return with_extras(result, extras, drawn.logprobs, read_trees) if extras else result
 
     def draw_nodes(self, hidden: Tensor, rows: TreeRows, mode: DrawMode) -> tuple[Tensor, Tensor | None]:
         logits = self.model.vocabulary.logits(self.ops, hidden)
         return self._sampler.draw(self.ops, logits, rows, mode)
 
-    def _end_round(
-        self, mode: DrawMode, slots: Tensor, tree: Tensor, hidden: Tensor, node_features: Tensor, *laid_out: Tensor
-    ) -> _Outcome:
-        rows = TreeRows(*laid_out)
+    def _end_trees(self, mode: DrawMode, verified: _Verified) -> _Drawn:
+        (slots, tree), rows, hidden = verified
         width = self.pair.speculation.path_width(tree.shape[2])
         drawn, logprobs = self.draw_nodes(hidden, rows, mode)
         accepted = self.ops.accept(
@@ -203,74 +292,42 @@ class TargetWorker(Worker):
             emitted = accepted.places[PLACE.LOCATION].view(-1, width) > NOWHERE
             self._sampler.count(slots, accepted.report[:, REPORT.tokens(width)], emitted)
             logprobs = logprobs.index_select(0, path).unflatten(0, (-1, width))
-        features = None
         if self._taps:
-            features = torch.index_select(node_features, 0, path, out=self._features_buffer[: len(path)])
+            features = torch.index_select(self._features[: len(hidden)], 0, path, out=self._path_features[: len(path)])
             features[:, PLACE.ALL] = accepted.places.T
-        return _Outcome(accepted.report, logprobs, features)
+        return _Drawn(accepted.report, logprobs)
 
-    def _begin_prefill(self, spans: tuple[Span, ...], cut: Cut | None) -> _Ending:
-        """A lone short span of text is padded to the size of a graph. Anything else is launched kernel by kernel."""
-        mode = self._sampler.mode(span.slot for span in spans)
-        longest = max(len(span.tokens) for span in spans)
-        if self.sight.has_images(spans) or self._scorer.wants(spans):
-            return partial(self._end_prefill, mode, *self._read_with_extras(spans, cut, longest))
-        graph_rows = self.shapes.padded_prefill(longest) if len(spans) == 1 else None
-        shifts = [self.sight.shift_before(span) for span in spans]
-        rows = pack_spans(spans, self.host_pages, self.cache, graph_rows or 0, shifts, cut)
-        halfway = self._short_prefills(*rows) if graph_rows else self._read(rows, longest)
-        if graph_rows and mode == DrawMode.PLAIN:
-            return partial(self._short_endings, *halfway)
-        return partial(self._end_prefill, mode, *halfway)
-
-    def _read_lone_span(self, *laid_out: Tensor) -> tuple[Tensor, ...]:
-        rows = SpanRows(*laid_out)
-        return self._read(rows, longest=len(rows.tokens))
-
-    def _read_with_extras(self, spans: tuple[Span, ...], cut: Cut | None, longest: int) -> tuple[Tensor, ...]:
-        """`_read`, with what no graph can do: images are put in before the layers, and prompts scored after them."""
-        (rotary,) = upload_together(self.device, self.sight.rotary_positions(spans))
-        rows = pack_spans(spans, self.host_pages, self.cache, cut=cut)._replace(rotary=rotary)
-        embedded = self.model.vocabulary.embed(rows.tokens)
-        self.sight.show(spans, embedded)
-        hidden, halfway = self._read_embedded(rows, longest, embedded)
-        self._scorer.queue(spans, hidden)
-        return halfway
-
-    def _read(self, rows: SpanRows, longest: int) -> tuple[Tensor, ...]:
-        """The layers of a prefill. Returns `_end_prefill`'s tensors."""
-        _, halfway = self._read_embedded(rows, longest, self.model.vocabulary.embed(rows.tokens))
-        return halfway
-
-    def _read_embedded(self, rows: SpanRows, longest: int, embedded: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
-        """Every row's last hidden state, and `_end_prefill`'s tensors."""
-        batch = PrefillBatch(self._prefill_ops, self.cache, self.model.stack.rope, self.pages, rows, longest)
-        hidden, tapped = self.model.stack(batch, embedded, self._taps)
-        places = self.integers(len(hidden), PLACE.FIELDS)
-        places[:, PLACE.POSITION_AND_LOCATION] = rows.places.T
-        places[:, PLACE.SLOT] = rows.slots
-        places[:, PLACE.TOKEN] = rows.tokens
-        features = places if tapped is None else torch.cat([places, tapped.view(torch.int32)], dim=1)
-        return hidden, (features, hidden[batch.last_rows], rows.spans, rows.last)
-
-    def _end_prefill(self, mode: DrawMode, features: Tensor, hidden: Tensor, spans: Tensor, last: Tensor) -> _Outcome:
+    def _end_spans(self, mode: DrawMode, spans: Tensor, ends: Tensor) -> _Drawn:
         """A token is drawn after every span, which keeps the shapes simple. Only a prompt's last span emits it."""
         slots = spans[:, SPAN.SLOT].clone()
-        lengths = spans[:, SPAN.START] + spans[:, SPAN.ROWS]
-        # Each span's last row is drawn from as a tree of one node. Only its positions, slots and mask are read.
-        mask = self._root_masks[: len(slots)]
-        roots = TreeRows(tokens=slots, positions=lengths - 1, slots=slots, mask=mask, history=slots, rotary=slots)
-        logits = self.model.vocabulary.logits(self.ops, hidden)
+        last = ends[:, -1]
+        # With the cursor on a span's last token, that is the root of a tree of one node.
+        self.cursor[slots, CURSOR.LENGTH_AND_ANCHOR] = ends[:, :-1]
+        roots = self.ops.lay_out_tree(self._roots[: len(slots)], slots, self.cursor, 0, self.cache.conv_width)
+        logits = self.model.vocabulary.logits(self.ops, self._span_ends[: len(slots)])
         anchors, logprobs = self._sampler.draw(self.ops, logits, roots, mode)
 
         left = self.cursor[slots, CURSOR.TOKENS_LEFT]
         stopped = (self._sampler.stops[slots] == anchors[:, None]).any(1)
         left_if_emitted = torch.where(stopped, 0, left - 1)
         left = torch.where(last > 0, left_if_emitted, left)
-        self.cursor[slots] = torch.stack([lengths, anchors, left], dim=1)
+        self.cursor[slots] = torch.stack([roots.positions + 1, anchors, left], dim=1)
         if logprobs is not None:
             self._sampler.count(slots, anchors[:, None], emitted=last[:, None] > 0)
             logprobs = logprobs[:, None]
-        features[:, PLACE.LENGTH_AND_ANCHOR] = self.cursor[features[:, PLACE.SLOT], CURSOR.LENGTH_AND_ANCHOR]
-        report = torch.stack([last, anchors], dim=1)  # a count of 1 or 0, and the token
-        return _Outcome(report, logprobs, features if self._taps else None)
+        return _Drawn(torch.stack([last, anchors], dim=1), logprobs)  # a count of 1 or 0, and the token
+
+    def _committed_features(self, batch: int, nodes: int, rows: SpanRows | None) -> Features:
+        """Those of the accepted paths, and then the spans'. The endings must have run."""
+        paths = self._path_features[: batch * self.pair.speculation.path_width(nodes)]
+        if rows is None:
+            return paths
+        first = batch * nodes
+        features = self._features[first : first + len(rows.tokens)]
+        features[:, PLACE.ALL] = 0
+        features[:, PLACE.POSITION_AND_LOCATION] = rows.places.T
+        features[:, PLACE.SLOT] = rows.slots
+        features[:, PLACE.LENGTH_AND_ANCHOR] = self.cursor[rows.slots, CURSOR.LENGTH_AND_ANCHOR]
+        features[:, PLACE.TOKEN] = rows.tokens
+        self._features[first - len(paths) : first] = paths  # over the nodes' own, which have been used
+        return self._features[first - len(paths) : first + len(rows.tokens)]

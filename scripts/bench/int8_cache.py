@@ -19,10 +19,11 @@ from torch import Tensor
 from coppice import Engine, EngineConfig, SamplingParams, generate
 from coppice.config import DEFAULT_MODEL
 from coppice.devices import upload_together
-from coppice.models.batches import PrefillBatch, Span, pack_spans
+from coppice.models.batches import PrefillBatch, pack_spans
 from coppice.pair import resolve
+from coppice.steps.plan import Span
+from coppice.steps.reports import CacheSize
 from coppice.workers.group import Workers
-from coppice.workers.plan import CacheSize
 from coppice_kernels.layouts import pages_for
 from scripts.bench.harness import Parser, prompts_of, report
 

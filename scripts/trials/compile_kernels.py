@@ -25,10 +25,10 @@ from triton.backends.compiler import GPUTarget
 from coppice import EngineConfig, SamplingParams
 from coppice.bench.forced import LoneRank
 from coppice.engine.warm_up import prefill_plans
-from coppice.models.batches import Span
 from coppice.pair import resolve
+from coppice.steps.plan import Admission, Span, StepPlan
+from coppice.steps.reports import CacheSize
 from coppice.workers.group import Workers
-from coppice.workers.plan import Admission, CacheSize, StepPlan
 from coppice_kernels import fused
 from coppice_kernels.fused import hardware
 from coppice_kernels.layouts import OFFER, TALLY, Choices, History
@@ -126,12 +126,12 @@ def main() -> int:
 
     def prefill(*lengths: int) -> None:
         admissions = tuple(Admission(0, SamplingParams(temperature=1, logprobs=1), 0, frozenset(), 1) for _ in lengths)
-        workers.submit(StepPlan(admissions, spans=tuple(Span(0, 33, [0] * length, last=True) for length in lengths)))
+        workers.submit(StepPlan(tuple(Span(0, 33, [0] * length, last=True) for length in lengths), admissions))
 
     for plan in prefill_plans(pair, size):
         workers.submit(plan)
         for batch, nodes in workers.target.shapes if len(plan.spans[0].tokens) == 1 else ():  # with each ending
-            workers.submit(StepPlan(slots=(0,) * batch, nodes=nodes))
+            workers.submit(StepPlan.of_trees((0,) * batch, nodes))
     for rows in workers.target.shapes.prefills:
         prefill(rows)
     launch_other_models_kernels()

@@ -23,13 +23,13 @@ import torch
 from torch import Tensor
 
 from coppice import EngineConfig, SamplingParams
-from coppice.models.batches import Span
 from coppice.models.shards import Ranks
 from coppice.pair import Pair, resolve
+from coppice.steps.plan import Admission, NewPages, Span, StepPlan
+from coppice.steps.reports import CacheSize
 from coppice.workers.drafters.base import DrafterWorker
 from coppice.workers.forecast import Usage, forecast
 from coppice.workers.group import load_drafter
-from coppice.workers.plan import Admission, CacheSize, Grant, StepPlan
 from coppice.workers.target import TargetWorker
 from coppice_kernels.layouts import NOWHERE, pages_for
 
@@ -99,7 +99,7 @@ class Child:
         for lengths in ([chunk], shared_chunk, [max(chunk // 6, 1)], [chunk]):
             self.step(prefill(lengths))
         batch, nodes = next(iter(self.worker.shapes))
-        self.step(StepPlan(slots=tuple(range(batch)), nodes=nodes))
+        self.step(StepPlan.of_trees(tuple(range(batch)), nodes))
         torch.cuda.synchronize()
         prefilling = torch.cuda.max_memory_reserved() - held
         cache = self.worker.cache
@@ -117,7 +117,7 @@ class Child:
         """Memory depends on shapes alone, so each worker is given blanks in place of what the other would send."""
         worker = self.worker
         if isinstance(worker, TargetWorker):
-            worker.step(plan, worker.blank_trees(len(plan.slots), plan.nodes) if plan.slots else None)[0]()
+            worker.step(plan, worker.blank_trees(len(plan.tree_slots), plan.nodes) if plan.tree_slots else None)[0]()
             return
         worker.step(plan)
         if rows := sum(len(span.tokens) for span in plan.spans):
@@ -126,9 +126,9 @@ class Child:
 
 def prefill(lengths: list[int]) -> StepPlan:
     return StepPlan(
-        tuple(Admission(slot, DEMANDING, slot, frozenset(), tokens_left=1) for slot in range(len(lengths))),
-        tuple(Grant(slot, 0, [0] * pages_for(length)) for slot, length in enumerate(lengths)),
         tuple(Span(slot, 0, [0] * length, last=True) for slot, length in enumerate(lengths)),
+        tuple(Admission(slot, DEMANDING, slot, frozenset(), tokens_left=1) for slot in range(len(lengths))),
+        tuple(NewPages(slot, 0, [0] * pages_for(length)) for slot, length in enumerate(lengths)),
     )
 
 

@@ -7,8 +7,8 @@ import torch
 
 from coppice.devices import choose_dtype
 from coppice.pair import Pair
+from coppice.steps.reports import CacheSize
 from coppice.workers.link import Link
-from coppice.workers.plan import CacheSize
 from coppice_kernels.layouts import PAGE_SIZE
 
 

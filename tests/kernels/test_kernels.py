@@ -39,8 +39,9 @@ VOCABULARY = 248320 if GPU else 4500
 
 def test_twins_share_their_signatures():
     assert fused.__all__ == reference.__all__
-    assert sorted(reference.__all__) == sorted(name for name in vars(Ops) if not name.startswith("_"))
-    for name in reference.__all__:
+    operations = [name for name in vars(Ops) if not name.startswith("_")]
+    assert sorted(reference.__all__) == sorted([*operations, *Ops.__annotations__])
+    for name in operations:
         assert inspect.signature(getattr(fused, name)) == inspect.signature(getattr(reference, name))
 
 

@@ -8,7 +8,7 @@ from coppice_kernels.layouts import PAGE_SIZE, pages_for
 
 from ...pair import Pair
 from ...request import Request
-from ...workers.offload.moves import Move, Part, Snapshot
+from ...steps.moves import Move, Part, Snapshot
 from .folder import identity
 from .keys import Entry, Keys
 from .lower import LowerTiers

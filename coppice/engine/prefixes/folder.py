@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...pair import Pair
+from ...steps.moves import Part
 from ...weights.hub import HEAD_FILE
 from ...weights.tensor_files import weight_files
 from ...workers.offload.files import VERSION
-from ...workers.offload.moves import Part
 from .keys import KEY_BYTES, Entry
 from .tier import worth
 

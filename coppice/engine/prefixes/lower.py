@@ -8,8 +8,8 @@ from ...config import EngineConfig
 from ...errors import ConfigError
 from ...host_memory import check_fits, container_memory
 from ...pair import Pair
+from ...steps.moves import Drop, Erase, Move, Part, Save, Spot
 from ...workers.offload.files import HEADER_BYTES
-from ...workers.offload.moves import Drop, Erase, Move, Part, Save, Spot
 from .folder import scan
 from .keys import Entry
 from .tier import Tier

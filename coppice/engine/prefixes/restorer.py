@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass
 
-from ...workers.offload.moves import Restore, Spot
+from ...steps.moves import Restore, Spot
 from .keys import Entry
 from .lower import LowerTiers
 from .pages import Pages, Snapshots

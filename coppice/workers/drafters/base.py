@@ -8,14 +8,14 @@ from torch import Tensor
 from coppice_kernels.layouts import NOWHERE, PLACE, TREE, Choices
 
 from ...devices import drafter_dtype, upload
-from ...models.batches import Cut
 from ...models.shards import Ranks
 from ...models.vocabulary import Vocabulary
 from ...pair import Pair
-from ..base import Worker
+from ...steps.plan import Span, StepPlan
+from ...steps.reports import CacheSize, Learning
+from ..base import Features, Worker
 from ..graphs import Graphs
 from ..needs import Needs, StepBytes, drafter_step_bytes
-from ..plan import CacheSize, Features, Learning, StepPlan
 from .copier import Copier
 from .texts import Texts
 
@@ -59,7 +59,7 @@ class DrafterWorker(Worker):
         # A graph is found by the shapes of its inputs, so the tree size is given as the length of a tensor.
         self._sizes = {nodes: self.integers(nodes) for nodes in self.shapes.batches}
         self.copier = Copier(pair.speculation, self.slot_count, device) if pair.speculation.copies else None
-        self._due_cut: Cut | None = None
+        self._last_span: Span | None = None  # of the step before
         self._drafts = Graphs(self._draft_sized, device)
 
     def _load_vocabulary(self, shared: Vocabulary | None) -> Vocabulary:
@@ -121,15 +121,15 @@ class DrafterWorker(Worker):
         """The round's trees, if the plan needs any."""
         # A prefill's rows are absorbed after its own `step` and before the next, so its snapshot is made one step late.
         # That is still before the next plan can give the slot to another sequence, or read the snapshot.
-        if self._due_cut:
-            self.mover.copy_to_snapshot(self._due_cut.slot, self._due_cut.snapshot_slot)
-        self._due_cut = plan.cut
+        if self._last_span and self._last_span.snapshot:
+            self.mover.copy_to_snapshot(self._last_span.slot, self._last_span.snapshot.slot)
+        self._last_span = next(reversed(plan.spans), None)
         self.prepare_cache(plan)
         if self.copier and plan.admissions:
             self.copier.admit([admission.slot for admission in plan.admissions])
         if plan.nodes <= 1:
             return None
-        return self._drafts(self.slots_on_device(plan.slots), self._sizes[plan.nodes])
+        return self._drafts(self.slots_on_device(plan.tree_slots), self._sizes[plan.nodes])
 
     def _absorb(self, features: Features) -> None:
         """A padding row is known by its location. Its other fields may hold anything, so they are replaced."""

@@ -14,7 +14,8 @@ from ...models.drafter_spec import HeadSpec
 from ...models.heads import Evidence, ParentHead, find_evidence, of_parents
 from ...models.vocabulary import Vocabulary
 from ...pair import Pair
-from ..plan import Admission, CacheSize, StepPlan
+from ...steps.plan import Admission, StepPlan
+from ...steps.reports import CacheSize
 from .base import LEAF, DrafterWorker
 
 _HOTTEST = 1.0  # a head is told this temperature in place of any higher one

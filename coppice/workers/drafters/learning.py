@@ -14,13 +14,14 @@ from ...host_memory import check_fits, container_memory
 from ...models.heads import ParentHead
 from ...models.vocabulary import Vocabulary
 from ...pair import Pair
+from ...steps.plan import StepPlan
+from ...steps.reports import CacheSize, Learning
 from ...weights.sources import Checkpoint
 from ..learning.examples import Layout
 from ..learning.folder import LearnedFolder
 from ..learning.learner import Learner, Trial
 from ..learning.recorder import Recorder
 from ..needs import Needs, learner_bytes
-from ..plan import CacheSize, Learning, StepPlan
 from .dflash import DFlashWorker
 
 _MOST_STORED_BYTES = 2**31
@@ -99,8 +100,10 @@ class LearningWorker(DFlashWorker):
         trees = super().step(plan)
         if self._learner and plan.admissions:
             self._recorder.admit(plan.admissions)
-        if self._learner and plan.slots:
-            self._recorder.record(plan.slots, plan.nodes, None if trees is None else self._records[: len(plan.slots)])
+        if self._learner and plan.tree_slots:
+            self._recorder.record(
+                plan.tree_slots, plan.nodes, None if trees is None else self._records[: len(plan.tree_slots)]
+            )
         return trees
 
     def _choices(self, slots: Tensor, nodes: int) -> Choices:

@@ -10,8 +10,8 @@ from ...models.layers import Attention
 from ...models.mtp import Mtp
 from ...models.vocabulary import Vocabulary
 from ...pair import Pair
+from ...steps.reports import CacheSize
 from ..needs import Needs
-from ..plan import CacheSize
 from .base import LEAF, DrafterWorker
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from ...devices import mark_queued_work
-from ..plan import Admission
+from ...steps.plan import Admission
 from .examples import Layout, Store
 from .gain import Gain
 

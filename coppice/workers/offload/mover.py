@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from ...devices import mark_queued_work
+from ...steps.moves import Drop, Erase, Move, Part, Restore, Save, Snapshot, Spot
 from .disk import Disk
 from .lane import BUFFER_BYTES, Lane
-from .moves import Drop, Erase, Move, Part, Restore, Save, Snapshot, Spot
 
 _READERS = 8  # one thread cannot checksum as fast as an SSD reads
 log = logging.getLogger(__name__)

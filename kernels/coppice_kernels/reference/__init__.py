@@ -44,6 +44,7 @@ __all__ = [
     "gated_norm",
     "gather_rows",
     "graft",
+    "is_exact",
     "latent_attention",
     "lay_out_tree",
     "packed_product",

@@ -11,7 +11,7 @@ from coppice import ConfigError
 from coppice.cli import bench_http, main, parse
 from coppice.config import DEFAULT_MODEL, EngineConfig
 from coppice.pair import resolve
-from coppice.workers.plan import CacheSize
+from coppice.steps.reports import CacheSize
 from tests.checkpoints import PARITY, PRESETS, ROOT, SMOL
 from tests.parity import CASES, PAIR
 

@@ -67,7 +67,7 @@ def test_short_prompts_get_a_step_each_while_that_is_sooner(tiny, monkeypatch, l
     config, spans = tiny("llama").config(tree_nodes=4, max_num_seqs=4, max_num_batched_tokens=999), []
     engine = Engine(config, _executor=(simulator := Simulator(resolve(config), 9, 0, random.Random(0))))
     for length in lengths:
-        engine.add(Request(str(length), [length] * length, SamplingParams(max_tokens=2, ignore_eos=True)))
+        engine.add(Request(str(length), [length] * length, SamplingParams(max_tokens=1)))
     while engine.step() and simulator.last.spans:
         spans.append(len(simulator.last.spans))
     assert spans == steps

@@ -36,8 +36,8 @@ def drafting(config, groups):
 
     def spying_step(plan):
         tree = step(plan)
-        if plan.slots:
-            logits.append(drafter.logits(drafter.slots_on_device(plan.slots)).cpu())
+        if plan.tree_slots:
+            logits.append(drafter.logits(drafter.slots_on_device(plan.tree_slots)).cpu())
         return tree
 
     drafter.step = spying_step

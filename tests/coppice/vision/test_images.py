@@ -169,7 +169,7 @@ def rank_main(config, rank, meeting_file, cases):
     cpu = torch.device("cpu")
     workers = Workers.load(resolve(config), cpu, Ranks.join(rank, 2, cpu, meeting_file, 120))
     _, (first, *_) = check(Engine(config, _executor=LocalExecutor(workers)), *cases)
-    return workers.target.sight.tower is not None, [row.chosen for row in first.prompt_logprobs]
+    return workers.target.images.tower is not None, [row.chosen for row in first.prompt_logprobs]
 
 
 def test_two_ranks_with_the_tower_on_the_last(seeing, cases, tmp_path):
@@ -199,7 +199,7 @@ def test_text_is_served_with_no_tower(seeing, cases, tmp_path, caplog, reason):
     else:
         engine = seeing.engine(**with_tensors(seeing, tmp_path / "copy", changes[reason]))
     assert ("serves text alone" in caplog.text) == (reason != "asked")
-    assert engine._executor.workers.target.sight.tower is None
+    assert engine._executor.workers.target.images.tower is None
     check(engine, cases["text"])
     with pytest.raises(RequestError, match="images: need a vision tower"):
         engine.add(cases["one"].request)

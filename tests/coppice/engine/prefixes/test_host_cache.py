@@ -11,8 +11,8 @@ from coppice.engine.prefixes import cache, lower
 from coppice.engine.prefixes.tier import HALF_LIFE_SECONDS
 from coppice.host_memory import Memory
 from coppice.pair import resolve
+from coppice.steps.moves import Restore, Save, Spot
 from coppice.workers.offload import lane, mover
-from coppice.workers.offload.moves import Restore, Save, Spot
 from tests.checkpoints import DEVICE, greedy, random_prompt
 from tests.conversations import ROOM_FOR_FOUR, ask, share_found, take_turns
 from tests.engines import deltas_of

@@ -13,8 +13,8 @@ from coppice import Engine, SamplingParams, generate
 from coppice.bench.replay import before_loop, read, replay
 from coppice.engine.executor import LocalExecutor
 from coppice.pair import resolve
+from coppice.steps.reports import CacheSize
 from coppice.workers.group import Workers
-from coppice.workers.plan import CacheSize
 from coppice_kernels.layouts import TALLY
 from tests.checkpoints import greedy, random_prompt, save_drafter
 from tests.conversations import ask

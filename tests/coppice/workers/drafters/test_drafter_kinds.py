@@ -15,10 +15,10 @@ from coppice.models.decoder import Target
 from coppice.models.heads import find_evidence
 from coppice.models.shards import Ranks
 from coppice.pair import check_weights, resolve
+from coppice.steps.plan import StepPlan
 from coppice.train.answers import Answer
 from coppice.train.blocks import draft_blocks, make_blocks, tap
 from coppice.workers.group import Workers
-from coppice.workers.plan import StepPlan
 from coppice_kernels import reference
 from tests.checkpoints import DEVICE, greedy, random_prompt, save_drafter
 from tests.conversations import ask
@@ -46,7 +46,7 @@ def assert_best_first(drafter, ids, edges):
         grown = [((*path, token), k, total + scores[p][k]) for path, p, total in beam for k, token in enumerate(mine)]
         found += (beam := sorted(grown, key=lambda entry: -entry[2])[:39])
     paths = [()]
-    for token, parent, _ in drafter.step(StepPlan(slots=(0,), nodes=40))[0].T[1:].tolist():
+    for token, parent, _ in drafter.step(StepPlan.of_trees((0,), 40))[0].T[1:].tolist():
         paths.append((*paths[parent], token))
     assert paths[1:] == [path for path, _, _ in sorted(found, key=lambda entry: -entry[2])[:39]]
 
@@ -98,7 +98,7 @@ def test_the_speculators_layout_with_a_reduced_vocabulary(hybrid, tmp_path):
     text, drafter, slots = drafted(hybrid, tmp_path)
     wanted = hidden_by_hand(hybrid.oracle, tmp_path, text, LAYERS)[1:] @ tensors["lm_head.weight"].T
     torch.testing.assert_close(drafter.logits(slots).cpu(), wanted, atol=3e-4, rtol=0)
-    assert drafter.step(StepPlan(slots=(0,), nodes=40))[0, 0, 1] == kept[wanted[0].argmax()]
+    assert drafter.step(StepPlan.of_trees((0,), 40))[0, 0, 1] == kept[wanted[0].argmax()]
 
 
 def test_our_head_scores_in_serving_as_in_training(hybrid, tmp_path):

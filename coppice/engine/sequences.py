@@ -1,4 +1,4 @@
-"""A request in the scheduler: as a sequence from its arrival, and with a seat while it runs."""
+"""A request in the scheduler: as a sequence from its arrival, and as a running one while it has a slot."""
 
 from dataclasses import dataclass, field
 
@@ -61,8 +61,8 @@ class Sequence:
 
 
 @dataclass(eq=False)
-class Seat:
-    """A sequence's stay in a slot. A preempted sequence gets a new seat, so results for the old one are dropped."""
+class Running:
+    """A sequence's stay in a slot. A preempted sequence later begins a new one, so results for the old are dropped."""
 
     sequence: Sequence
     slot: int
@@ -78,10 +78,15 @@ class Seat:
     prompt_logprobs: list[Logprobs] = field(default_factory=list)  # so far
 
     @property
+    def tokens_to_prefill(self) -> int:
+        """Those that are in no plan yet."""
+        return self.prompt_length - self.prefilled
+
+    @property
     def decoding(self) -> bool:
         """Whether its prompt is planned to the end, and it may still need more tokens than it is owed."""
         may_need_more = len(self.sequence.tokens) + self.least_owed < self.sequence.limit
-        return self.prefilled == self.prompt_length and may_need_more
+        return not self.tokens_to_prefill and may_need_more
 
     @property
     def nodes(self) -> int | None:

@@ -1,0 +1,181 @@
+"""Which sequences get slots and pages, and in what order."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import islice
+from typing import NamedTuple
+
+from coppice_kernels.layouts import pages_for
+
+from ..capacity import Capacity
+from ..numerics import Arithmetic
+from ..steps.plan import Admission
+from .prefixes.cache import PrefixCache
+from .prefixes.search import Hit
+from .sequences import Running, Sequence
+
+
+class _Restore(NamedTuple):
+    sequence: Sequence
+    pages_after: int  # those that it will need beyond its prefix
+
+
+class Admitter:
+    """Sequences wait, get their prefixes restored, run, and end or are preempted. Steps execute in the order in which
+    they are planned, so a freed slot or page can be given out at once.
+
+    A `leader` is a running sequence in the middle of its prompt. Where one is given, only those that may pass it count.
+    """
+
+    def __init__(
+        self,
+        capacity: Capacity,
+        arithmetic: Arithmetic,
+        cache: PrefixCache,
+        restored: Callable[[int], set[str] | None],
+    ) -> None:
+        """`restored` is the executor's."""
+        self._capacity = capacity
+        self._reuses_output = arithmetic.reuses_output
+        self._cache = cache
+        self._restored = restored
+        self._restore: _Restore | None = None
+        self._free_slots = list(reversed(range(capacity.sequences)))
+        self._waiting: OrderedDict[str, Sequence] = OrderedDict()  # by request id
+        self.running: dict[str, Running] = {}  # likewise, the oldest first
+        self._preemptions = 0
+
+    def __contains__(self, request_id: str) -> bool:
+        return request_id in self._waiting or request_id in self.running
+
+    def __len__(self) -> int:
+        return len(self._waiting) + len(self.running)
+
+    def counts(self) -> dict[str, int]:
+        return {
+            "running": len(self.running),
+            "waiting": len(self._waiting),
+            "free_slots": len(self._free_slots),
+            "preemptions": self._preemptions,
+        }
+
+    @property
+    def prefilling(self) -> list[Running]:
+        """Those in the middle of their prompts, the oldest first."""
+        return [one for one in self.running.values() if one.tokens_to_prefill]
+
+    @property
+    def decoding(self) -> list[Running]:
+        return [one for one in self.running.values() if one.decoding]
+
+    def add(self, sequence: Sequence) -> None:
+        self._waiting[sequence.request.id] = sequence
+
+    def remove(self, request_id: str) -> None:
+        self._waiting.pop(request_id, None)
+        if request_id in self.running:
+            self.release(self.running[request_id])
+
+    def release(self, one: Running, *, ended: bool = False) -> None:
+        """Take back its slot and pages."""
+        sequence = one.sequence
+        keeps_output = self._reuses_output and not one.tokens_to_prefill
+        length = len(sequence.tokens) - 1 if keeps_output else one.prefilled
+        self._cache.release(one.lease, one.prefilled, length, one.slot if ended else None)
+        self._free_slots.append(one.slot)
+        del self.running[sequence.request.id]
+
+    def preempt_newest(self) -> None:
+        newest = next(reversed(self.running.values()))
+        self.release(newest)
+        if not self._reuses_output:
+            newest.sequence.forget_output()
+        self.add(newest.sequence)
+        self._waiting.move_to_end(newest.sequence.request.id, last=False)
+        self._preemptions += 1
+
+    def poll(self) -> None:
+        """Take note if the restore has ended. This never waits."""
+        restorer = self._cache.restorer
+        if restorer.number:
+            restorer.report(self._restored(restorer.number))
+        if not restorer.number:
+            self._restore = None
+
+    def prepare_next(self) -> None:
+        """Start to restore the prefix of the sequence that is next, if it needs that and no other restore runs."""
+        if self._restore is None and (chosen := self._next(next(iter(self.prefilling), None))):
+            sequence, hit = chosen
+            if not self._cache.is_ready(hit):
+                sequence.reach = sequence.reach or self._cache.reach(sequence.keys, sequence.reusable)
+                self._restore = _Restore(sequence, pages_for(len(sequence.tokens)) - len(hit.pages) + 1)
+                self._cache.restorer.start(hit)
+
+    def upcoming(self, leader: Running | None) -> Iterator[int]:
+        """The tokens to prefill of those that could be admitted now, if pages suffice."""
+        for sequence, hit in islice(self._candidates(leader), len(self._free_slots)):
+            yield len(sequence.tokens) - hit.tokens
+
+    def admit(self, leader: Running | None) -> tuple[Running, Admission] | None:
+        chosen = self._next(leader)
+        if chosen is None or not self._cache.is_ready(chosen[1]):
+            return None
+        sequence, hit = chosen
+        request = sequence.request
+        length = len(sequence.tokens)
+        del self._waiting[request.id]
+        lease = self._cache.lease(request, sequence.keys, hit, length)
+        cached = hit.tokens
+        one = Running(sequence, self._free_slots.pop(), lease, length, cached, sequence.reuse(hit), prefilled=cached)
+        self.running[request.id] = one
+        sampling = request.sampling
+        needs_tokens = sampling.penalised or sampling.constrained or sequence.scores_prompt
+        return one, Admission(
+            one.slot,
+            sampling,
+            sequence.seed,
+            sequence.stop_tokens,
+            sequence.limit - length,
+            prompt_length=len(request.prompt_token_ids) - request.resumed_tokens,
+            tokens=tuple(sequence.tokens) if needs_tokens else (),
+            snapshot=lease.snapshot_slot,
+            trace=request.trace,
+            images=tuple(image if image.end > cached else replace(image, file=b"") for image in request.images),
+            score_prompt=sequence.scores_prompt,
+            private=bool(request.cache_salt),
+        )
+
+    def _next(self, leader: Running | None) -> tuple[Sequence, Hit] | None:
+        """The first candidate, if it fits beside the slot and pages kept for one that is being restored."""
+        if len(self._free_slots) <= bool(self._restore):
+            return None
+        for sequence, hit in self._candidates(leader):
+            # A page for each running sequence, so that the newcomer is not preempted at once.
+            kept_back = len(self.running) + (self._restore.pages_after if self._restore else 0)
+            fits = self._cache.pages_needed(hit, len(sequence.tokens)) + kept_back <= self._cache.pages.free
+            return (sequence, hit) if fits else None
+        return None
+
+    def _candidates(self, leader: Running | None) -> Iterator[tuple[Sequence, Hit]]:
+        """Those near the front, the longest waiting first. During a restore, only those that need none."""
+        for sequence in islice(self._waiting.values(), self._capacity.sequences):
+            if self._restore and sequence is self._restore.sequence:  # a long search would hold up the copying threads
+                continue
+            hit = self._cache.look_up(sequence.keys, sequence.reusable)
+            if (not leader or self._may_pass(sequence, hit, leader)) and (
+                not self._restore or self._cache.is_ready(hit)
+            ):
+                yield sequence, hit
+
+    def _may_pass(self, sequence: Sequence, hit: Hit, leader: Running) -> bool:
+        """Whether it has less left to prefill than one step and than the leader, and gains nothing by waiting."""
+        left = len(sequence.tokens) - hit.tokens
+        if left > self._capacity.step_tokens or left >= leader.tokens_to_prefill:
+            return False
+        if not self._capacity.caches_prefixes:
+            return True
+        next_page = sequence.keys.upto(sequence.reusable)[hit.matched :][:1]
+        leaders_page = leader.sequence.keys.upto(leader.prompt_length)[hit.matched :][:1]
+        leader_will_compute_it = bool(next_page) and next_page == leaders_page
+        return not leader_will_compute_it
