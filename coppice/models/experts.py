@@ -11,7 +11,7 @@ from coppice_kernels.layouts import Routes
 from coppice_kernels.packing import Codes, stack_experts
 
 from ..errors import ConfigError
-from ..weights.sources import Checkpoint, Part, Weights
+from ..weights.sources import Part, Weights
 from .layers import Mlp
 from .linear import Dense, Linear, PackedBlock, frozen, read_matrix, stack
 from .shards import Ranks
@@ -42,10 +42,13 @@ def _read_all(weights: Weights, count: int, parts: Callable[[int], Sequence[Part
 
     if weights.device.type != "meta":
         blocks = [read(number) for number in range(count)]
-    else:  # only sizes matter, and a checkpoint's names
+    else:  # only sizes matter, and a checkpoint's headers
         blocks = [read(0)] * count
-        for part in (part for number in range(1, count) for part in parts(number) if isinstance(weights, Checkpoint)):
-            matrix(part)
+        firsts = parts(0)
+        for number in range(1, count):
+            for part, first in zip(parts(number), firsts, strict=True):
+                if not weights.check_like(part, first):
+                    matrix(part)
     if isinstance(blocks[0], Dense):
         return Dense(torch.stack([block.matrix() for block in blocks]))
     return PackedBlock(stack_experts([block.packed for block in blocks if isinstance(block, PackedBlock)]))

@@ -14,6 +14,7 @@ from .shards import Ranks
 from .spec import TargetSpec
 
 _RESCORED = 32
+_ROWS_UNPACKED_AT_ONCE = 2**14
 
 
 class CheapHead(nn.Module):
@@ -47,19 +48,32 @@ def _shape(spec: TargetSpec) -> tuple[int, int]:
     return spec.stack.vocab_size, spec.stack.hidden_size
 
 
+def _is_stored(weights: Weights, matrix: str) -> bool:
+    return any(weights.has(f"{matrix}.{suffix}") for suffix in ("weight", "qweight", "weight_packed"))
+
+
 def _read_embedding(weights: Weights, spec: TargetSpec, rows: slice) -> nn.Parameter:
     """Of two tied matrices, a checkpoint may store either."""
-    name = "model.embed_tokens.weight"
-    if spec.tied and not weights.has(name) and weights.has("lm_head.weight"):
-        name = "lm_head.weight"
-    return frozen(weights.read(name, _shape(spec), (rows,)))
+    name = "model.embed_tokens"
+    if spec.tied and not _is_stored(weights, name) and _is_stored(weights, "lm_head"):
+        name = "lm_head"
+    whole = Part(name, _shape(spec), rows, delicate=True)
+    if not spec.quantisation or not _is_stored(weights, name):
+        return frozen(read_matrix(weights, whole))
+    # It may be quantised. Rows are looked up in the model's dtype, and unpacking all at once takes several copies.
+    first, end = whole.cut[0].start, whole.cut[0].stop
+    table = torch.empty(end - first, whole.shape[1], device=weights.device, dtype=weights.dtype)
+    for start in range(first, end, _ROWS_UNPACKED_AT_ONCE):
+        stop = min(start + _ROWS_UNPACKED_AT_ONCE, end)
+        table[start - first : stop - first] = read_matrix(weights, whole._replace(rows=slice(start, stop)))
+    return frozen(table)
 
 
 def _head_is_embedding(weights: Weights, spec: TargetSpec, embedding: Tensor, rows: slice) -> bool:
     """As in transformers, a stored head that differs from the embedding is used, whatever tie_word_embeddings says."""
     if not spec.tied:
         return False
-    if not any(weights.has(f"lm_head.{suffix}") for suffix in ("weight", "qweight", "weight_packed")):
+    if not _is_stored(weights, "lm_head"):
         return True
     head = weights.matrix(Part("lm_head", _shape(spec), rows, delicate=True))
     return isinstance(head, Tensor) and (head.is_meta or torch.equal(head, embedding))

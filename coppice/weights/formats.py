@@ -198,10 +198,13 @@ def _compressed_tensors(config: ConfigFile) -> Quantisation:
             scheme = _compressed_scheme(group.section("weights"))
             by_target |= dict.fromkeys(_names(group, "targets") or ["Linear"], scheme)
     default = by_target.pop("Linear", None)
+    of_embeddings = by_target.pop("Embedding", None)
     named = {text_name(target): scheme for target, scheme in by_target.items() if not target.startswith("re:")}
     # The library tries patterns in alphabetical order, whichever groups they are in.
     regexes = sorted(target for target in by_target if target.startswith("re:"))
     patterns = [(_regex(config, "config_groups", target[3:]), by_target[target]) for target in regexes]
+    if of_embeddings:
+        patterns.append((_containing("embed_tokens"), of_embeddings))
     skipped = [
         _regex(config, "ignore", name[3:]) if name.startswith("re:") else _containing(name)
         for name in _names(config, "ignore")

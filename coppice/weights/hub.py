@@ -18,7 +18,8 @@ from typing import Any
 from ..errors import ConfigError
 from .config_file import ConfigFile
 
-SMALL_FILES = ("*config.json", "*token*.json", "*token*.model", "vocab.*", "merges.txt", "chat_template*", "*.jinja")
+_TOKENIZER_FILES = ("*token*.json", "*token*.model", "vocab.*", "merges.txt", "chat_template*", "*.jinja")
+SMALL_FILES = ("*config.json", *_TOKENIZER_FILES, "mask_embedding.pt")
 HEAD_FILE = "head/model.safetensors"  # in a folder of its own, where other servers do not look
 INDEX_FILE = "model.safetensors.index.json"
 WEIGHT_FILES = ("model*.safetensors", INDEX_FILE, HEAD_FILE)  # where there is an index, it names the files instead
@@ -190,7 +191,7 @@ def _download(setting: str, name: str, patterns: tuple[str, ...]) -> Path:
         page = f"https://huggingface.co/{hub_id}"
         fix = f"it is gated: accept its terms at {page}, then run `hf auth login` or set HF_TOKEN"
     except errors.RevisionNotFoundError:
-        field = "drafter_revision" if setting == "drafter" else "revision"
+        field = "revision" if setting == "model" else f"{setting}_revision"
         fix = f"it has no revision {revision}; set {field} to one of its branches, tags or commits"
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         fix = "no folder or hub repository has that name; check the spelling, and set HF_TOKEN if it is private"

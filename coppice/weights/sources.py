@@ -103,6 +103,10 @@ class Weights(ABC):
         """For tensors that a checkpoint may lack."""
 
     @abstractmethod
+    def check_like(self, part: Part, checked: Part) -> bool:
+        """Whether `part` is stored just as one that was read. It then counts as read, at a hundredth of the cost."""
+
+    @abstractmethod
     def refuse_unread(self, spare: tuple[str, ...] = (), within: str = "") -> None:
         """Fail if a tensor whose name starts with `within`, and with none of `spare`, was never asked for."""
 
@@ -132,6 +136,9 @@ class RandomWeights(Weights):
     def has(self, name: str) -> bool:
         return False
 
+    def check_like(self, part: Part, checked: Part) -> bool:
+        return True
+
     def refuse_unread(self, spare: tuple[str, ...] = (), within: str = "") -> None:
         """Nothing is stored."""
 
@@ -155,6 +162,11 @@ class Checkpoint(Weights):
 
     def has(self, name: str) -> bool:
         return self._files.has(name)
+
+    def check_like(self, part: Part, checked: Part) -> bool:
+        form = self._stored_as
+        same_scheme = form is None or form.scheme(part.name) == form.scheme(checked.name)
+        return same_scheme and self._files.check_like(part.name, checked.name)
 
     def _read(self, name: str, shape: tuple[int, ...], index: Index, typical: float) -> Tensor:
         part = self._files.read(name, shape, (*FLOATS, "I8", "I64"), index)

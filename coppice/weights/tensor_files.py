@@ -1,7 +1,12 @@
 """The safetensors files of one checkpoint. A tensor is given out only with the shape and type that were asked for."""
 
+import json
+import mmap
+import os
+import weakref
 from collections import defaultdict
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -43,10 +48,53 @@ def weight_files(path: Path) -> list[Path]:
     return files
 
 
-def _same(first: Tensor, second: Tensor) -> bool:
-    if (first.shape, first.dtype) != (second.shape, second.dtype):
-        return False
-    return torch.equal(first.flatten().view(torch.uint8), second.flatten().view(torch.uint8))
+class _Stored(NamedTuple):
+    """One tensor of a file."""
+
+    file: "_File"
+    key: str
+    kind: str  # safetensors' name for its dtype
+    shape: tuple[int, ...]
+    start: int
+    size: int
+
+    def bytes(self) -> Tensor:
+        """Mapped, so that only the pages of a rank's share are ever read."""
+        if not self.size:
+            return torch.empty(0, dtype=torch.uint8)
+        lead = self.start % mmap.ALLOCATIONGRANULARITY
+        pages = mmap.mmap(self.file.descriptor, lead + self.size, access=mmap.ACCESS_COPY, offset=self.start - lead)
+        return torch.frombuffer(pages, dtype=torch.uint8, offset=lead)
+
+    def tensor(self) -> Tensor:
+        dtype = _DTYPES[self.kind]
+        data = self.bytes().clone() if self.start % dtype.itemsize else self.bytes()
+        return data.view(dtype).view(self.shape)
+
+
+class _File:
+    """safetensors checks it, but cannot read it: its `mmap` backend maps the whole file for writing, which Linux
+    refuses beyond the host's memory, and `pread` reads a whole tensor for each slice of it.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.name = path.name
+        try:
+            safe_open(path, "pt", backend="pread")
+            self.descriptor = os.open(path, os.O_RDONLY)
+        except (OSError, SafetensorError) as error:
+            raise ConfigError(f"{path} cannot be read ({error}); download it again") from None
+        weakref.finalize(self, os.close, self.descriptor)
+
+    def tensors(self) -> list[_Stored]:
+        length = int.from_bytes(os.pread(self.descriptor, 8, 0), "little")
+        header = json.loads(os.pread(self.descriptor, length, 8))
+        header.pop("__metadata__", None)
+        return [
+            _Stored(self, key, entry["dtype"], tuple(entry["shape"]), 8 + length + start, end - start)
+            for key, entry in header.items()
+            for start, end in [entry["data_offsets"]]
+        ]
 
 
 class TensorFiles:
@@ -55,52 +103,65 @@ class TensorFiles:
     def __init__(self, path: Path, *, headers_only: bool) -> None:
         self.path = path
         self._headers_only = headers_only
-        self._files: dict[Path, safe_open] = {}
-        places = defaultdict(list)
+        copies = defaultdict(list)
         for file in weight_files(path):
-            try:
-                self._files[file] = safe_open(file, "pt")
-            except (OSError, SafetensorError) as error:
-                raise ConfigError(f"{file} cannot be read ({error}); download it again") from None
-            for key in self._files[file].keys():  # noqa: SIM118
-                places[text_name(key)].append((file, key))
-        self._places: dict[str, list[tuple[Path, str]]] = dict(places)
-        self.unread = set(places)
+            for stored in _File(file).tensors():
+                copies[text_name(stored.key)].append(stored)
+        self._copies: dict[str, list[_Stored]] = dict(copies)
+        self._suffixes = defaultdict(list)  # of each module's tensors
+        for name in sorted(copies):
+            module, _, suffix = name.rpartition(".")
+            self._suffixes[module].append(suffix)
+        self.unread = set(copies)
 
     def has(self, name: str) -> bool:
-        return name in self._places
+        return name in self._copies
 
     def names(self) -> list[str]:
-        return list(self._places)
+        return list(self._copies)
 
     def shape(self, name: str) -> list[int]:
-        file, key = self._places[name][0]
-        return self._files[file].get_slice(key).get_shape()
+        return list(self._copies[name][0].shape)
 
     def refuse(self, name: str, problem: str, fix: str = _ONE_RELEASE) -> ConfigError:
-        key = self._places[name][0][1] if self.has(name) else name
+        key = self._copies[name][0].key if self.has(name) else name
         return ConfigError(f"{self.path}: tensor {key} {problem}; {fix}")
 
-    def _refuse_copies_that_differ(self, name: str) -> None:
-        (file, key), *copies = self._places[name]
-        for other_file, other_key in copies:
-            if not _same(self._files[file].get_tensor(key), self._files[other_file].get_tensor(other_key)):
-                problem = f"in {file.name} differs from {other_key} in {other_file.name}, which is the same weight"
+    def _mark_read(self, name: str) -> None:
+        if name not in self.unread:
+            return
+        first, *others = self._copies[name]
+        for other in others:
+            if (first.kind, first.shape) != (other.kind, other.shape) or not torch.equal(first.bytes(), other.bytes()):
+                problem = (
+                    f"in {first.file.name} differs from {other.key} in {other.file.name}, which is the same weight"
+                )
                 raise self.refuse(name, problem, "remove the one that is out of date")
+        self.unread.remove(name)
+
+    def _headers(self, module: str) -> list[tuple[str, str, tuple[int, ...]]]:
+        tensors = ((suffix, self._copies[f"{module}.{suffix}"][0]) for suffix in self._suffixes[module])
+        return [(suffix, stored.kind, stored.shape) for suffix, stored in tensors]
+
+    def check_like(self, module: str, checked: str) -> bool:
+        """Whether two modules' tensors agree in name, type and shape. If so, what was read of one counts for both."""
+        if self._headers(module) != self._headers(checked):
+            return False
+        for suffix in self._suffixes[checked]:
+            if f"{checked}.{suffix}" not in self.unread:
+                self._mark_read(f"{module}.{suffix}")
+        return True
 
     def read(self, name: str, shape: tuple[int, ...], kinds: tuple[str, ...], index: Index = ()) -> Tensor:
         """`kinds` are safetensors' names for the dtypes that will do."""
         if not self.has(name):
             raise self.refuse(name, f"is missing, and config.json wants it with shape {list(shape)}")
-        if name in self.unread:
-            self._refuse_copies_that_differ(name)
-            self.unread.remove(name)
-        file, key = self._places[name][0]
-        stored = self._files[file].get_slice(key)
-        if stored.get_dtype() not in kinds:
-            raise self.refuse(name, f"is {stored.get_dtype()}, and config.json wants {' or '.join(kinds)}")
-        if tuple(stored.get_shape()) != shape:
-            raise self.refuse(name, f"has shape {stored.get_shape()}, and config.json wants {list(shape)}")
+        self._mark_read(name)
+        stored = self._copies[name][0]
+        if stored.kind not in kinds:
+            raise self.refuse(name, f"is {stored.kind}, and config.json wants {' or '.join(kinds)}")
+        if stored.shape != shape:
+            raise self.refuse(name, f"has shape {list(stored.shape)}, and config.json wants {list(shape)}")
         if self._headers_only:
-            return torch.empty(shape, device="meta", dtype=_DTYPES[stored.get_dtype()])[index]
-        return stored[index] if index else self._files[file].get_tensor(key)
+            return torch.empty(shape, device="meta", dtype=_DTYPES[stored.kind])[index]
+        return stored.tensor()[index]

@@ -1,7 +1,9 @@
 """Tensors that contradict the config or each other are read as transformers or their library reads them, or refused."""
 
 import json
+import os
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -14,9 +16,10 @@ from coppice.models.vocabulary import Vocabulary
 from coppice.pair import check_weights, resolve
 from coppice.weights.config_file import ConfigFile
 from coppice.weights.formats import read_quantisation
+from coppice.weights.packings import read_codes
 from coppice.weights.sources import Checkpoint, Part
 from tests.checkpoints import greedy, random_prompt
-from tests.quantised import as_fp4, as_int, config_for, edited, quantised
+from tests.quantised import as_fp4, as_fp8, as_int, config_for, edited, quantised
 
 CPU, PROMPT = torch.device("cpu"), random_prompt(20)
 EMBEDDING, NORM = "model.embed_tokens.weight", "model.norm.weight"
@@ -154,3 +157,80 @@ def test_one_unquantised_expert_among_quantised_ones_is_refused(tiny, tmp_path):
     tensors |= {name: t for name, t in load_file(tmp_path / "meant/model.safetensors").items() if odd in name}
     with pytest.raises(ConfigError, match=r"experts\.3\.gate_proj: .*mixed formats"):
         check_weights(resolve(model.config(model=str(edited(model.folder, tmp_path / "m", tensors)))))
+
+
+@pytest.mark.parametrize(
+    ("tensor", "change", "message"),
+    [
+        ("up_proj.scales", lambda tensor: tensor[:1], r"experts\.4\.up_proj\.scales has shape"),
+        ("down_proj.qweight", lambda tensor: tensor.long(), r"experts\.4\.down_proj\.qweight is I64"),
+        ("gate_proj.qzeros", lambda tensor: None, r"experts\.4\.gate_proj\.qzeros is missing"),
+        ("gate_proj.bias", lambda tensor: torch.ones(128), r"no use for 1 .*experts\.4\.gate_proj\.bias"),
+    ],
+)
+def test_the_check_unpacks_one_expert_a_layer_and_finds_a_fault_in_any(
+    tiny, tmp_path, monkeypatch, tensor, change, message
+):
+    model = quantised(tiny("moe"), "awq", tmp_path)
+    unpacked = []
+    monkeypatch.setattr("coppice.weights.sources.read_codes", lambda m, s: unpacked.append(m._name) or read_codes(m, s))
+    check_weights(resolve(model.config()))
+    assert {name.split(".")[5] for name in unpacked if ".experts." in name} == {"0"}
+
+    tensors = load_file(model.folder / "model.safetensors")
+    name = f"model.layers.2.mlp.experts.4.{tensor}"
+    if (changed := change(tensors.pop(name, None))) is not None:
+        tensors[name] = changed
+    with pytest.raises(ConfigError, match=message):
+        check_weights(resolve(model.config(model=str(edited(model.folder, tmp_path / "m", tensors)))))
+
+
+INT8_GROUPS = {"num_bits": 8, "type": "int", "strategy": "group", "group_size": 32, "symmetric": False}
+
+
+@pytest.mark.parametrize(
+    ("family", "target", "weights"),
+    [
+        ("hybrid", "re:.*embed_tokens$", INT8_GROUPS),
+        ("hybrid", "model.language_model.embed_tokens", INT8_GROUPS | {"num_bits": 4}),
+        ("llama", "Embedding", INT8_GROUPS),  # tied
+        ("hybrid", "Embedding", {"num_bits": 8, "type": "float", "strategy": "channel"}),
+    ],
+)
+def test_a_quantised_embedding_is_read(tiny, tmp_path, monkeypatch, family, target, weights):
+    monkeypatch.setattr("coppice.models.vocabulary._ROWS_UNPACKED_AT_ONCE", 20)
+    model = tiny(family)
+    tensors = load_file(model.folder / "model.safetensors")
+    (name,) = (name for name in tensors if "embed_tokens" in name)
+    matrix = tensors.pop(name)
+    is_int = weights["type"] == "int"
+    stored, meant = as_int(matrix, "compressed-tensors", weights["num_bits"]) if is_int else as_fp8(matrix, rows=1)
+    wanted = AutoModelForCausalLM.from_pretrained(edited(model.folder, tmp_path / "meant", tensors | {name: meant}))
+    values = config_for("compressed-tensors")
+    values["config_groups"]["embedding"] = {"targets": [target], "weights": weights}
+    tensors |= {name.removesuffix("weight") + suffix: tensor for suffix, tensor in stored.items()}
+    folder = edited(model.folder, tmp_path / "m", tensors, quantization_config=values)
+    assert answer(model, folder) == greedy(wanted, PROMPT, 6)
+    pair = resolve(model.config(model=str(folder)))
+    second_rank = Vocabulary.read(pair.target_weights(CPU, torch.float32), pair.target, Ranks(1, 2))
+    torch.testing.assert_close(second_rank.embedding, meant[48:].float())
+
+
+def test_a_file_larger_than_the_hosts_memory_is_read(tmp_path):
+    """The file is sparse. Its last tensor starts at an odd byte."""
+    gap = 2 * (psutil.virtual_memory().total + psutil.swap_memory().total) + 1
+    header = {
+        "other": {"dtype": "U8", "shape": [gap], "data_offsets": [0, gap]},
+        "x": {"dtype": "F32", "shape": [2, 3], "data_offsets": [gap, gap + 24]},
+    }
+    text = json.dumps(header).encode().ljust(256)
+    wanted = torch.arange(6.0).view(2, 3)
+    path = tmp_path / "model.safetensors"
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.seek(gap, os.SEEK_CUR)
+        file.write(wanted.numpy().tobytes())
+    try:
+        assert torch.equal(Checkpoint(tmp_path, CPU, torch.float32).read("x", (2, 3), (slice(1, 2),)), wanted[1:])
+    finally:
+        path.unlink()
