@@ -107,7 +107,8 @@ class PrefillBatch:
 
     def attend(self, layer: Attention, qkv: Tensor, gate: Tensor | None) -> Tensor:
         kv = self._cache.kv[layer.index]
-        q = self.ops.rotate_store(qkv, *layer.head_norms, *self._turns, kv, self._rows.places[PLACE.LOCATION])
+        turns = self._turns.of(layer.kind)
+        q = self.ops.rotate_store(qkv, *layer.head_norms, *turns, kv, self._rows.places[PLACE.LOCATION])
         return self.ops.prefill_attention(q, gate, kv, self._pages, self._rows.spans, self._longest)
 
     def attend_latent(self, layer: LatentLayer, q: Tensor, entry: Tensor) -> Tensor:
@@ -169,7 +170,8 @@ class TreeBatch:
         kind = layer.kind
         kv, pages = cache.of_layer(layer.index, self._pages)
         scratch = cache.scratch[layer.index]
-        q = self.ops.rotate_store(qkv, *layer.head_norms, *self._turns, scratch, cache.scratch_rows[: len(qkv)])
+        turns = self._turns.of(layer.kind)
+        q = self.ops.rotate_store(qkv, *layer.head_norms, *turns, scratch, cache.scratch_rows[: len(qkv)])
         return self.ops.tree_attention(
             q,
             gate,

@@ -9,6 +9,7 @@
     lesson     the steps of learning a head, for one of which a request may wait
     exact      32 nodes and prefill at 128 tokens, 1k and 32k, without and with `exact`
     experts    a mixture of experts
+    int4-experts  the 35B-A3B and Qwen3-Coder-Next in int4
     prefill    32k tokens, with packed weights and without
     long       the int4 27B at a context of 128k, with a cache in bfloat16 and in int8
     shard      one of two ranks with the drafter
@@ -97,6 +98,9 @@ def runs(benchmark: str, scratch: Path) -> list[tuple[str, EngineConfig, dict[st
         ]
     if benchmark == "experts":
         return [("35B-A3B", shapes("qwen3.6-35b-a3b", tree_nodes=16), {"accept": 16})]
+    if benchmark == "int4-experts":
+        names = ("qwen3.6-35b-a3b-int4", "qwen3-coder-next-int4")
+        return [(name, shapes(name, tree_nodes=16), {"accept": 16}) for name in names]
     if benchmark == "prefill":
         return [
             (name, replace(tree, tree_nodes=32, pack_weights=packed), {"accept": 16, "context": 32768})
@@ -209,6 +213,7 @@ def main() -> None:
         "drafting",
         "exact",
         "experts",
+        "int4-experts",
         "prefill",
         "long",
         "shard",

@@ -33,7 +33,7 @@ def outputs(engine, sampling=SHORT, concurrency=1):
     return [done.token_ids for done in generate(engine, PROMPTS, sampling, concurrency)]
 
 
-@pytest.mark.parametrize("family", ["hybrid", "qwen3", "llama", "moe-hybrid", "next-hybrid", "moe", "kimi"])
+@pytest.mark.parametrize("family", ["hybrid", "qwen3", "llama", "smollm3", "moe-hybrid", "next-hybrid", "moe", "kimi"])
 @pytest.mark.parametrize(
     "settings", [{"speculation": "off"}, {"speculation": "chain"}, {"tree_nodes": 64}], ids=["off", "chain", "tree"]
 )
@@ -69,7 +69,7 @@ def test_paths_deeper_than_fifteen(hybrid, tmp_path):
     assert done[0].tokens_per_round == [32, 32, 5]
 
 
-@pytest.mark.parametrize("family", ["hybrid", "moe-hybrid", "next-hybrid", "moe", "kimi"])
+@pytest.mark.parametrize("family", ["hybrid", "smollm3", "moe-hybrid", "next-hybrid", "moe", "kimi"])
 def test_logits_on_accepted_paths_match_transformers(tiny, family):
     model = tiny(family)
     prompt, truth = PROMPTS[-1], expected(model.oracle)[-1]

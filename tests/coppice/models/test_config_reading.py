@@ -42,7 +42,7 @@ def theirs(folder):
     return model, type(model.rotary_emb)(model.config)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3", "moe", "hybrid", "next-hybrid", "kimi"])
+@pytest.mark.parametrize("family", ["llama", "smollm3", "qwen3", "moe", "hybrid", "next-hybrid", "kimi"])
 @pytest.mark.parametrize(
     "changes",
     [
@@ -77,6 +77,8 @@ def test_rotation_is_that_of_transformers(tiny, tmp_path, family, changes):
         ("kimi", {"routed_scaling_factor": ABSENT}),
         ("kimi", {"norm_topk_prob": None, "rope_interleave": None}),
         ("kimi", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 8.0, "mscale_all_dim": 2.0}}),
+        ("smollm3", {"no_rope_layers": ABSENT, "no_rope_layer_interval": 3, "tie_word_embeddings": ABSENT}),
+        ("smollm3", {"no_rope_layers": [0, 1, 1, 0, 1], "sliding_window": 4}),
         ("next-hybrid", {"norm_topk_prob": False}),
         ("moe-hybrid", {"mlp_only_layers": [0], "decoder_sparse_step": 2, "norm_topk_prob": False}),
     ],
@@ -107,8 +109,10 @@ def test_tokens_are_those_of_transformers(tiny, tmp_path, family, changes):
         ("qwen3", {"num_key_value_heads": ABSENT}, "num_key_value_heads is 32"),
         ("qwen3", {"is_causal": False}, "is_causal is False"),
         ("llama", {"sliding_window": 16}, "sliding_window is 16"),
+        ("smollm3", {"no_rope_layers": [1, 0]}, r"no_rope_layers is \[1, 0\], but num_hidden_layers is 4"),
+        ("smollm3", {"use_sliding_window": True}, "use_sliding_window is True"),
         ("next-hybrid", {"linear_num_value_heads": 6}, "linear_num_value_heads is 6"),
-        ("llama", {"model_type": ["llama"]}, "model_type is .*supported: llama"),
+        ("llama", {"model_type": ["llama"]}, "model_type is .*supported: llama, smollm3"),
         ("moe", {"norm_topk_prob": "false"}, "norm_topk_prob is 'false'"),
         ("moe", {"mlp_only_layers": ["1"]}, "mlp_only_layers is"),
         ("moe", {"num_experts": 4, "num_local_experts": 6}, "num_experts is 4 and num_local_experts is 6"),

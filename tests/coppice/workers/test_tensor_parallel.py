@@ -59,6 +59,7 @@ def rank_main(config, rank, meeting_file):
         ("hybrid", 2, True),
         pytest.param("hybrid", 4, False, marks=pytest.mark.slow),
         pytest.param("kimi", 2, False, marks=pytest.mark.slow),
+        pytest.param("smollm3", 2, False, marks=pytest.mark.slow),
         pytest.param("next-hybrid", 2, False, marks=pytest.mark.slow),
     ],
 )
