@@ -46,11 +46,6 @@ Spec = TypeVar("Spec", TargetSpec, DrafterSpec)
 
 def _with_cache_format(spec: Spec, config: EngineConfig) -> Spec:
     attention = replace(spec.stack.attention, int8_cache=config.kv_cache_dtype == "int8")
-    if attention.int8_cache and attention.latent:
-        raise ConfigError(
-            f"kv_cache_dtype is int8, and {config.model} has latent attention, whose cache has no 8-bit form; "
-            "set kv_cache_dtype to auto"
-        )
     return replace(spec, stack=replace(spec.stack, attention=attention))
 
 

@@ -87,8 +87,8 @@ class Fit:
         )
 
     def _saved_by_int8_cache(self) -> int:
-        """Bytes on the fullest card, or 0 if that setting cannot be made or is not worth naming."""
-        if self.pair.config.kv_cache_dtype == "int8" or self.pair.target.stack.attention.latent:
+        """Bytes on the fullest card, or 0 if that setting is made already or is not worth naming."""
+        if self.pair.config.kv_cache_dtype == "int8":
             return 0
         saved = self.shortfall - Fit(_changed(self.pair, kv_cache_dtype="int8"), self.gpus).shortfall
         return saved if saved >= _LEAST_SAVING else 0

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from coppice_kernels import Ops
+from coppice_kernels.int8_kv import Int8Kv, Kv
 from coppice_kernels.layouts import NOWHERE, PAGE_SIZE, PLACE, SPAN, DeltaGates, DeltaStash, TreeRows
 from coppice_kernels.orders import plan_walk
 
@@ -91,6 +92,12 @@ def pack_spans(
     )
 
 
+def _store_planes(ops: Ops, kv: Kv, planes: Tensor, locations: Tensor) -> None:
+    """Of one latent-attention layer."""
+    fresh = Int8Kv.encode(planes) if isinstance(kv, Int8Kv) else planes
+    ops.commit_kv(kv[None], fresh[None], torch.arange(len(locations), dtype=torch.int32, device=kv.device), locations)
+
+
 class PrefillBatch:
     """Pieces of prompts. Each layer writes its rows to the cache, and then reads them from there."""
 
@@ -113,11 +120,9 @@ class PrefillBatch:
 
     def attend_latent(self, layer: LatentLayer, q: Tensor, entry: Tensor) -> Tensor:
         kv = self._cache.kv[layer.index]
-        assert isinstance(kv, Tensor)
         rows = self._rows
         (q, planes) = layer.turn(q, entry, *self._turns)
-        every = torch.arange(len(q), dtype=torch.int32, device=q.device)
-        self.ops.commit_kv(kv[None], planes[None], every, rows.places[PLACE.LOCATION])
+        _store_planes(self.ops, kv, planes, rows.places[PLACE.LOCATION])
         lengths = rows.places[PLACE.POSITION] + 1
         return self.ops.latent_attention(q, kv, kv, self._pages, rows.slots, lengths, None, layer.scale)
 
@@ -189,9 +194,8 @@ class TreeBatch:
         (q, planes) = layer.turn(q, entry, *self._turns)
         kv = self._cache.kv[layer.index]
         scratch = self._cache.scratch[layer.index]
-        assert isinstance(kv, Tensor) and isinstance(scratch, Tensor)
         nodes = rows.mask.shape[1]
-        scratch[:, :, : len(q)] = planes
+        _store_planes(self.ops, scratch, planes, self._cache.scratch_rows[: len(q)])
         lengths = rows.positions[::nodes, None].repeat(1, nodes).flatten()  # each root's position
         return self.ops.latent_attention(q, kv, scratch, self._pages, rows.slots, lengths, rows.mask, layer.scale)
 

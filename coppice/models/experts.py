@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from coppice_kernels import Ops
 from coppice_kernels.layouts import Routes
-from coppice_kernels.packing import Codes, stack_experts
+from coppice_kernels.packing import Codes, pair_scales, stack_experts
 
 from ..errors import ConfigError
 from ..weights.sources import Part, Weights
@@ -51,7 +51,8 @@ def _read_all(weights: Weights, count: int, parts: Callable[[int], Sequence[Part
                     matrix(part)
     if isinstance(blocks[0], Dense):
         return Dense(torch.stack([block.matrix() for block in blocks]))
-    return PackedBlock(stack_experts([block.packed for block in blocks if isinstance(block, PackedBlock)]))
+    packed = stack_experts([block.packed for block in blocks if isinstance(block, PackedBlock)])
+    return PackedBlock(pair_scales(packed) if weights.dtype == torch.bfloat16 else packed)
 
 
 class Experts(nn.Module):

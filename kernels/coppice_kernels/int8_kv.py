@@ -44,7 +44,7 @@ class Int8Kv:
         codes = torch.cat([self.words.to(torch.int8), (self.words >> 8).to(torch.int8)], dim=-1)
         return (codes.float() / UNIT * self.scales[..., None]).to(dtype)
 
-    def __getitem__(self, layer: int) -> Self:
+    def __getitem__(self, layer: int | None) -> Self:
         return type(self)(self.words[layer], self.scales[layer])
 
     @property

@@ -114,8 +114,8 @@ class Ops(Protocol):
     def latent_attention(
         self,
         q: Tensor,
-        kv: Tensor,
-        scratch: Tensor,
+        kv: Kv,
+        scratch: Kv,
         pages: Tensor,
         slots: Tensor,
         lengths: Tensor,

@@ -63,6 +63,7 @@ class Packed(NamedTuple):
     words: Tensor  # [strips, input tiles, planes, TILE, run] int16
     # [strips, input tiles, entries, TILE] int32. An entry is one group's float32 scale, with any zero point in its last
     # 4 or 8 bits. For fp4 it is four groups' scales, a byte each: 5 bits of exponent, then 3 of mantissa.
+    # After `pair_scales` it is int16 and twice as wide, and each entry's two halves are two groups' bfloat16 scales.
     scales: Tensor | None = None
     row_scales: Tensor | None = None  # [strips, TILE] float32; for fp4 and bf12
     outliers: Outliers | None = None  # for bf12
@@ -176,6 +177,24 @@ def pack(matrix: Codes) -> Packed:
     return Packed(matrix.format, outputs, inputs, _words(matrix.codes, matrix.format), entries)
 
 
+def pair_scales(packed: Packed) -> Packed:
+    """With two groups' scales in each entry, if the format allows. In groups of 32, int4 then takes a tenth less.
+
+    It is for a model in bfloat16, whose kernels round each scale to that anyway.
+    """
+    if packed.format not in ("int4", "int8") or packed.scale_entries == 1:
+        return packed
+    assert packed.scales is not None
+    halves = packed.scales.view(torch.float32).bfloat16().view(torch.int16)
+    return packed._replace(scales=halves.unflatten(-2, (-1, 2)).mT.flatten(-2).contiguous())
+
+
+def _unpaired(scales: Tensor) -> Tensor:
+    if scales.dtype == torch.int32:
+        return scales
+    return scales.unflatten(-1, (TILE, 2)).mT.flatten(-3, -2).int() << 16
+
+
 def dequantise(packed: Packed) -> Tensor:
     """The float32 matrix [N, K], from any format but bf12."""
     assert packed.scales is not None
@@ -183,7 +202,7 @@ def dequantise(packed: Packed) -> Tensor:
     words = _move_bits(packed.words, chain(*FP4_BITS), range(16)) if packed.format == "fp4" else packed.words
     runs = [plane >> shift & 2**bits - 1 for plane in words.unbind(2) for shift in range(0, 16, bits)]
     codes = from_tiles(torch.cat(runs, dim=3))
-    entries = from_tiles(packed.scales.mT).contiguous()
+    entries = from_tiles(_unpaired(packed.scales).mT).contiguous()
     if packed.format == "fp4":
         assert packed.row_scales is not None
         magnitudes = torch.tensor(_E2M1, device=codes.device)

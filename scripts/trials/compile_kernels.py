@@ -31,8 +31,9 @@ from coppice.steps.reports import CacheSize
 from coppice.workers.group import Workers
 from coppice_kernels import fused
 from coppice_kernels.fused import hardware
+from coppice_kernels.int8_kv import Int8Kv
 from coppice_kernels.layouts import OFFER, TALLY, Choices, History
-from coppice_kernels.packing import Codes, Format, Packed, pack, stack_experts
+from coppice_kernels.packing import Codes, Format, Packed, pack, pair_scales, stack_experts
 from coppice_kernels.twelve_bits import pack_twelve_bits
 
 CARDS = {
@@ -76,10 +77,10 @@ def launch_other_models_kernels() -> None:
     def empty(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device="meta")
 
-    def packed(format: Format) -> Packed:
+    def packed(format: Format, group: int = 128) -> Packed:
         if format == "bf12":
             return pack_twelve_bits(empty(5120, 6144))  # type: ignore[return-value]
-        group = 16 if format == "fp4" else 128
+        group = 16 if format == "fp4" else group
         scales = empty(5120, 6144 // group)
         return pack(Codes(format, empty(5120, 6144, dtype=torch.uint8), scales, group, scales, empty(5120)))
 
@@ -88,13 +89,14 @@ def launch_other_models_kernels() -> None:
         fused.packed_product(empty(rows, 6144), packed(format))
     for rows in (16, 2048):
         routes = fused.route(empty(rows, 256).float(), None, 8, True, 1.0)
-        for weights in (empty(2, 5120, 6144), stack_experts([packed("int4")]), stack_experts([packed("fp8")])):
+        quantised = packed("int4"), pair_scales(packed("int4", 32)), packed("fp8")
+        for weights in (empty(2, 5120, 6144), *(stack_experts([expert]) for expert in quantised)):
             outputs = fused.expert_product(empty(rows, 6144), weights, routes)
     fused.combine(outputs, routes.weights, None, None)
     kv = empty(1, 9, 4096, 64)
     integers = empty(16, 64).int()
-    for mask in (None, empty(16, 16, dtype=torch.int8)):
-        fused.latent_attention(empty(16, 64, 576), kv, kv, integers, integers[0], integers[0], mask, 1.0)
+    for mask, cache in product((None, empty(16, 16, dtype=torch.int8)), (kv, Int8Kv.encode(kv))):
+        fused.latent_attention(empty(16, 64, 576), cache, cache, integers, integers[0], integers[0], mask, 1.0)
     fused.gather_rows(empty(248320, 5120), integers)
     fused.thin_product(empty(32, 5120), empty(96, 5120))
     history = History(integers[0], integers, integers[0, :16], integers[0, :16], integers[0, :16])

@@ -22,6 +22,7 @@ from tests.kernels.twins import (
     VALUE_DIM,
     VALUE_HEADS,
     check,
+    coded,
     delta_inputs,
     each_dtype,
     empty_stash,
@@ -346,9 +347,12 @@ def test_route_and_combine(dtype, sigmoid):
 
 @each_dtype
 @pytest.mark.parametrize("nodes", [0, 35 if GPU else 18])
-def test_latent_attention(dtype, nodes):
+@pytest.mark.parametrize("int8", [False, True])
+def test_latent_attention(dtype, nodes, int8):
     (heads, planes, dim), rows = (64, 9, 64) if GPU else (3, 3, 16), nodes or 4
     kv, scratch = (randn(1, planes, locations, dim, dtype=dtype) for locations in (4 * PAGE_SIZE, rows))
+    if int8:
+        kv, scratch = coded(kv), coded(scratch)
     mask = reference.lay_out_tree(random_trees(1, nodes), ints([0]), ints([(0, 0, 0)]), 15, 2).mask if nodes else None
     slots, lengths = ([1] * rows, [70] * rows) if nodes else ([0, 1, 1, 0], [1, 64, 65, 100])
     q, pages = randn(rows, heads, planes * dim, dtype=dtype), ints([[3, 0], [2, 1]])

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from coppice_kernels import fused, reference
-from coppice_kernels.packing import stack_experts
+from coppice_kernels.packing import dequantise, pair_scales, stack_experts
 from coppice_kernels.twelve_bits import pack_twelve_bits, unpack_twelve_bits
 from tests.checkpoints import DEVICE
 from tests.kernels.matrices import awkward_matrix, random_packed
@@ -128,6 +128,19 @@ def test_expert_product(dtype, form, rows):
     assert_close_by_column(
         fused.expert_product(x, weights, routes).T, reference.expert_product(x.float(), exact, routes).T
     )
+
+
+@each_dtype
+@pytest.mark.parametrize("form", [("int4", 32), ("int4", 64), ("int8", 32)], ids=str)
+def test_paired_scales_take_half_the_room_and_change_no_product(dtype, form):
+    wide = stack_experts([random_packed(200 if GPU else 40, 288, *form) for _ in range(3)])
+    paired = pair_scales(wide)
+    assert 2 * paired.scales.nbytes == wide.scales.nbytes
+    rounded = wide._replace(scales=wide.scales.view(torch.float32).bfloat16().float().view(torch.int32))
+    assert torch.equal(dequantise(paired.expert(1)), dequantise(rounded.expert(1)))
+    x, routes = randn(3, 288, dtype=dtype), reference.route(randn(3, 3), None, 2, True, 1)
+    wanted = fused.expert_product(x, wide if dtype == torch.bfloat16 else rounded, routes)
+    assert torch.equal(fused.expert_product(x, paired, routes), wanted)
 
 
 @each_dtype

@@ -183,7 +183,13 @@ def decode_run(
     else:
         words = planes[R * _bits(FORMAT) // 16]
         ENTRY: tl.constexpr = R * run_of(FORMAT) * ENTRIES // _TILE
-        entry = tl.load(scales_ptr + (tile * ENTRIES + ENTRY) * _TILE + output % _TILE)[:, None]
+        at = (tile * ENTRIES + ENTRY) * _TILE + output % _TILE
+        if scales_ptr.dtype.element_ty == tl.int16:  # see `pair_scales`
+            pair = tl.load(scales_ptr.to(tl.pointer_type(tl.int32)) + at)[:, None]
+            IS_SECOND: tl.constexpr = R * run_of(FORMAT) * 2 * ENTRIES // _TILE.value % 2 == 1
+            entry = pair & -(1 << 16) if IS_SECOND else pair << 16
+        else:
+            entry = tl.load(scales_ptr + at)[:, None]
         if FORMAT == "fp4":
             return _fp4_run(words, entry, R, DTYPE)
         else:

@@ -7,10 +7,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..int8_kv import UNIT, Int8Kv, Kv
 from ..layouts import PAGE_SIZE
 from .hardware import hardware, precision, tile
 
 _PAGE = tl.constexpr(PAGE_SIZE)
+_UNIT = tl.constexpr(UNIT)
 
 
 @triton.jit
@@ -26,24 +28,57 @@ def _fold(
 
 
 @triton.jit
+def _load_planes(
+    numbers_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    plane_stride: tl.tensor,
+    locations: tl.tensor,
+    visible: tl.tensor,
+    FIRST: tl.constexpr,
+    PLANES: tl.constexpr,
+    D: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tl.tensor:
+    """[keys, PLANES * D]. An int8 cache's numbers come in the order of its bytes."""
+    dim = tl.arange(0, PLANES * D)[None, :]
+    at = locations[:, None] * D + (FIRST + dim // D) * plane_stride.to(tl.int64) + dim % D
+    x = tl.load(numbers_ptr + at, visible[:, None], 0)
+    if scales_ptr is not None:
+        plane = FIRST + tl.arange(0, PLANES)[None, :]
+        scales = tl.load(scales_ptr + locations[:, None] + plane * (plane_stride // D), visible[:, None], 0)
+        codes = x.to(tl.float32).reshape(locations.shape[0], PLANES, D)
+        x = (codes * (scales / _UNIT)[:, :, None]).reshape(locations.shape[0], PLANES * D).to(DTYPE)
+    return x
+
+
+@triton.jit
+def _stored_dims(WIDTH: tl.constexpr, D: tl.constexpr, INT8: tl.constexpr) -> tl.tensor:
+    """[1, WIDTH]: the dimension that each of `_load_planes`' columns stands for."""
+    column = tl.arange(0, WIDTH)[None, :]
+    if INT8:
+        column = column // D * D + column % 2 * (D // 2) + column % D // 2
+    return column
+
+
+@triton.jit
 def _over_keys(
     acc: tl.tensor,
     top: tl.tensor,
     total: tl.tensor,
     q: tl.tensor,
     q_turned: tl.tensor,
-    keys_ptr: tl.tensor,
+    numbers_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
     plane_stride: tl.tensor,
+    locations: tl.tensor,
     visible: tl.tensor,
     scale: tl.tensor,
     RANK: tl.constexpr,
     D: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
-    dim = tl.arange(0, RANK)[None, :]
-    plane_stride = plane_stride.to(tl.int64)
-    latent = tl.load(keys_ptr[:, None] + dim // D * plane_stride + dim % D, visible[:, None], 0)
-    turned = tl.load(keys_ptr[:, None] + RANK // D * plane_stride + tl.arange(0, D)[None, :], visible[:, None], 0)
+    latent = _load_planes(numbers_ptr, scales_ptr, plane_stride, locations, visible, 0, RANK // D, D, q.dtype)
+    turned = _load_planes(numbers_ptr, scales_ptr, plane_stride, locations, visible, RANK // D, 1, D, q.dtype)
     scores = tl.dot(q, tl.trans(latent), input_precision=PRECISION)
     scores = tl.dot(q_turned, tl.trans(turned), scores, input_precision=PRECISION) * scale
     return _fold(acc, top, total, tl.where(visible[None, :], scores, -float("inf")), latent, PRECISION)
@@ -53,7 +88,9 @@ def _over_keys(
 def _latent_attention(
     q_ptr: tl.tensor,
     kv_ptr: tl.tensor,
+    kv_scales_ptr: tl.tensor,
     scratch_ptr: tl.tensor,
+    scratch_scales_ptr: tl.tensor,
     pages_ptr: tl.tensor,
     slots_ptr: tl.tensor,
     lengths_ptr: tl.tensor,
@@ -73,35 +110,54 @@ def _latent_attention(
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * BM + tl.arange(0, BM)[:, None]
-    dim = tl.arange(0, RANK)[None, :]
+    INT8: tl.constexpr = kv_scales_ptr is not None
+    dim = _stored_dims(RANK, D, INT8)
     key = tl.arange(0, BN)
     length = tl.load(lengths_ptr + row)
     pages_ptr += tl.load(slots_ptr + row) * pages_stride
     q_ptr += (row * HEADS + head) * (RANK + D)
     q = tl.load(q_ptr + dim, head < HEADS, 0)
-    q_turned = tl.load(q_ptr + RANK + tl.arange(0, D)[None, :], head < HEADS, 0)
+    q_turned = tl.load(q_ptr + RANK + _stored_dims(D, D, INT8), head < HEADS, 0)
     acc = tl.zeros((BM, RANK), tl.float32)
     top = tl.full((BM,), -1e30, tl.float32)
     total = tl.zeros((BM,), tl.float32)
     for first in range(0, length, BN):
-        keys_ptr = kv_ptr + (tl.load(pages_ptr + first // _PAGE).to(tl.int64) * _PAGE + first % _PAGE.value + key) * D
+        at = tl.load(pages_ptr + first // _PAGE).to(tl.int64) * _PAGE + first % _PAGE.value + key
+        visible = first + key < length
         acc, top, total = _over_keys(
-            acc, top, total, q, q_turned, keys_ptr, kv_stride, first + key < length, scale, RANK, D, PRECISION
+            acc, top, total, q, q_turned, kv_ptr, kv_scales_ptr, kv_stride, at, visible, scale, RANK, D, PRECISION
         )
     if mask_ptr is not None:
         for start in range(0, nodes, BN):
             visible = tl.load(mask_ptr + row * nodes + start + key, start + key < nodes, 0) != 0
-            nodes_ptr = scratch_ptr + (row // nodes * nodes + start + key) * D
+            at = row // nodes * nodes + start + key
             acc, top, total = _over_keys(
-                acc, top, total, q, q_turned, nodes_ptr, scratch_stride, visible, scale, RANK, D, PRECISION
+                acc,
+                top,
+                total,
+                q,
+                q_turned,
+                scratch_ptr,
+                scratch_scales_ptr,
+                scratch_stride,
+                at,
+                visible,
+                scale,
+                RANK,
+                D,
+                PRECISION,
             )
     tl.store(out_ptr + (row * HEADS + head) * RANK + dim, acc / total[:, None], head < HEADS)
 
 
+def _bytes_and_scales(kv: Kv) -> tuple[Tensor, Tensor | None]:
+    return (kv.words.view(torch.int8), kv.scales) if isinstance(kv, Int8Kv) else (kv, None)
+
+
 def latent_attention(
     q: Tensor,
-    kv: Tensor,
-    scratch: Tensor,
+    kv: Kv,
+    scratch: Kv,
     pages: Tensor,
     slots: Tensor,
     lengths: Tensor,
@@ -109,12 +165,14 @@ def latent_attention(
     scale: float,
 ) -> Tensor:
     (rows, heads, width) = q.shape
+    kv, kv_scales = _bytes_and_scales(kv)
+    scratch, scratch_scales = _bytes_and_scales(scratch)
     dim = kv.shape[3]
     edge = 32 if q.dtype != torch.float32 and hardware(q.device).roomy else 16
     out = q.new_empty(rows, heads, width - dim)
     block = tile(heads, edge)
     _latent_attention[(rows, triton.cdiv(heads, block))](
-        *(q, kv, scratch, pages, slots, lengths, mask, out),
+        *(q, kv, kv_scales, scratch, scratch_scales, pages, slots, lengths, mask, out),
         *(kv.stride(1), scratch.stride(1), pages.stride(0), 1 if mask is None else mask.shape[1]),
         *(scale * math.log2(math.e), heads, width - dim, dim, block, edge, precision(q.dtype)),
         num_warps=8,

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from coppice import ConfigError, Engine, EngineConfig, Request, SamplingParams, generate
+from coppice import Engine, EngineConfig, Request, SamplingParams, generate
 from coppice.doctor.memory import Fit
 from coppice.engine.executor import LocalExecutor
 from coppice.models.cache import Cache, Rings
@@ -14,7 +14,7 @@ from coppice.workers.group import Workers
 from coppice.workers.memory import pages_that_fit
 from coppice_kernels.layouts import PAGE_SIZE
 from tests.cards import A6000, THE_27B
-from tests.checkpoints import random_prompt
+from tests.checkpoints import PRESETS, random_prompt
 from tests.conversations import ask, served
 from tests.engines import deltas_of
 from tests.oracle import accepted_logits
@@ -33,7 +33,7 @@ def mean_gap(logits, others):
     return (logits - others).abs().mean().item()
 
 
-@pytest.mark.parametrize("family", ["hybrid", "llama"])
+@pytest.mark.parametrize("family", ["hybrid", "llama", "kimi"])
 def test_a_tree_gives_the_logits_of_plain_decoding_which_are_near_the_models(tiny, family):
     model = tiny(family)
     config = model.config(kv_cache_dtype="int8", max_num_seqs=1)
@@ -47,7 +47,7 @@ def test_a_tree_gives_the_logits_of_plain_decoding_which_are_near_the_models(tin
     assert mean_gap(speculative, plain) < mean_gap(plain, exact) / 10
 
 
-@pytest.mark.parametrize("family", ["hybrid", "llama"])
+@pytest.mark.parametrize("family", ["hybrid", "llama", "kimi"])
 def test_chunks_and_prefix_hits_change_no_token(tiny, family):
     model = tiny(family)
     wanted = answer(model.engine(kv_cache_dtype="int8", speculation="off"))
@@ -115,7 +115,7 @@ def test_the_27b_and_its_drafter_hold_at_least_1_8_times_the_tokens_on_two_cards
 
 @pytest.mark.parametrize(
     ("family", "kv_cache_dtype", "advised"),
-    [("llama", "auto", True), ("llama", "int8", False), ("kimi", "auto", False)],
+    [("llama", "auto", True), ("llama", "int8", False)],
 )
 def test_doctor_advises_int8_where_it_would_help(tiny, family, kv_cache_dtype, advised):
     longer = {"max_position_embeddings": 2**22}
@@ -125,6 +125,8 @@ def test_doctor_advises_int8_where_it_would_help(tiny, family, kv_cache_dtype, a
     assert ("set kv_cache_dtype to int8, which frees 2.8 GiB" in advice) == advised == ("kv_cache_dtype" in advice)
 
 
-def test_latent_attention_is_refused_with_the_fix(tiny):
-    with pytest.raises(ConfigError, match=r"kv_cache_dtype is int8.*latent attention.*set kv_cache_dtype to auto"):
-        resolve(tiny("kimi").config(kv_cache_dtype="fp8"))
+@pytest.mark.slow
+@pytest.mark.parametrize(("kv_cache_dtype", "tokens"), [("auto", 131_072), ("int8", 262_144)])
+def test_kimis_context_on_eight_96_gb_cards(kv_cache_dtype, tokens):
+    settings = {"speculation": "off", "tensor_parallel_size": 8, "kv_cache_dtype": kv_cache_dtype}
+    assert Fit(resolve(EngineConfig(model=str(PRESETS / "kimi-k2.5"), **settings)), [95 * 2**30] * 8).tokens >= tokens
