@@ -164,6 +164,7 @@ class ServerConfig(EngineConfig):
     api_key: str | tuple[str, ...] | None = setting(
         None, _KEYS, "the bearer tokens that clients may send, each with its own cache; by default $COPPICE_API_KEY"
     )
+    allow_open_access: bool = setting(False, SWITCH, "let a config file serve beyond loopback with no api_key")
     allowed_origins: tuple[str, ...] | None = setting(None, TEXTS, "web origins whose pages may call the API, or *")
     allowed_media_domains: tuple[str, ...] | None = setting(
         None, TEXTS, "hosts that images may be fetched from; by default only data: URLs are taken"

@@ -1,4 +1,4 @@
-"""Serve's choice of replica for a request: a conversation goes back to where its last turn ran.
+"""Serve's choice of replica for a request: one of the ingress's version, and where the conversation last ran.
 
 Serve's controller imports this module, so it must not import the engine.
 """
@@ -12,6 +12,8 @@ from itertools import count
 from typing import TYPE_CHECKING, Any
 
 from ray.serve.request_router import RequestRouter
+
+from .versions import Version, usable
 
 if TYPE_CHECKING:
     from coppice import Request
@@ -68,6 +70,11 @@ def _start(request: "Request") -> int:
     return zlib.crc32(f"{request.tenant}\n{request.cache_salt}".encode(errors="replace"))
 
 
+def _version(metadata: Mapping[str, str]) -> Version | None:
+    """None for a replica of a release that had no versions."""
+    return Version(metadata["output"], metadata["engine"]) if "engine" in metadata else None
+
+
 class ConversationRouter(RequestRouter):
     """It lives in the ingress, through which every request passes, so its own counts are the replicas' loads.
 
@@ -83,7 +90,10 @@ class ConversationRouter(RequestRouter):
         if pending_request is None:
             return [candidate_replicas]
         pending_request.routing_context.should_backoff = True
-        if pending_request.metadata.call_method != "generate":
+        if version := pending_request.kwargs.get("version"):
+            versions = {replica: _version(replica.replica_metadata) for replica in candidate_replicas}
+            candidate_replicas = usable(versions, version)  # if there is none, Serve asks again
+        if pending_request.metadata.call_method != "generate" or not candidate_replicas:
             return [candidate_replicas]
         replicas = {replica.replica_id: replica for replica in candidate_replicas}
         key = pending_request.metadata.internal_request_id

@@ -15,13 +15,11 @@ from coppice import ConfigError, Engine, EngineConfig
 from coppice.config import ServerConfig
 from coppice.devices import choose_device
 from coppice.doctor.host import gpu_sizes
-from coppice.engine.prefixes.lower import prepare_tiers
 from coppice.pair import check_weights, resolve
-from coppice.text.conversation_log import check_log
-from coppice.workers.learning.folder import LearnedFolder
 
 from .cluster.cards import fit_to_cards
-from .cluster.preflight import check_settings, open_server_warning
+from .cluster.dashboard import cause_in
+from .cluster.preflight import check_settings, is_open, prepare_node
 from .cluster.private_ray import started_ray
 from .cluster.progress import only_progress
 
@@ -99,7 +97,9 @@ def _deploy(config: ServerConfig, host: str, port: int) -> str:
     try:
         api = serve.run(application(config), name="coppice")
     except RuntimeError as error:
-        raise ConfigError(f"the deployment did not start: {str(error).strip().splitlines()[-1]}") from None
+        message = f"the deployment did not start: {cause_in(str(error))}"
+        # Status 2 is for what the user must mend, so systemd does not start the server again for it.
+        raise (ConfigError(message) if "ConfigError: " in str(error) else SystemExit(f"coppice: {message}")) from None
     return api.summary.remote().result()
 
 
@@ -108,16 +108,12 @@ def serve_forever(config: ServerConfig, host: str, port: int, *, choose_size: bo
     config = _with_absolute_paths(config)
     _check_port(host, port)
     choose_device(config)
-    pair = check_settings(config)
-    prepare_tiers(config)
-    if config.log_conversations:
-        check_log(config.log_conversations)
-    if warning := open_server_warning(host, config):
-        log.warning("warning: %s", warning)
+    check_settings(config)
+    if is_open(host, config) and not config.allow_open_access:
+        log.warning("warning: host is %s and there is no api_key, so anyone who can reach it can use the model", host)
+    config = replace(config, allow_open_access=True)  # unlike a file's host, this one cannot have been an accident
     config = fit_to_cards(config, gpu_sizes(), choose_size=choose_size)
-    check_weights(pair)
-    if config.learned_dir:
-        LearnedFolder(pair)
+    prepare_node(config)
     log.info("starting Ray for %s", config.served_model_name)
     with suppress(KeyboardInterrupt), started_ray():
         from ray import serve

@@ -1,6 +1,7 @@
 """One node of a Ray cluster of containers, run until interrupted: `python -m serve_app.node --help`."""
 
 import argparse
+import logging
 import os
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from .cluster.private_ray import RAY_START, interrupt_on_signals, private_ray
 CGROUP = Path("/sys/fs/cgroup")
 GCS_PORT = 6379
 DASHBOARD_PORT = 8265
+KEPT_CONFIG = "deployed.json"  # beside the head's token
 PORTS = {
     "node-manager-port": 6380,
     "object-manager-port": 6381,
@@ -59,6 +61,7 @@ def main() -> int:
     parser.add_argument("--ip", required=True, help="this container's address, as the others reach it")
     parser.add_argument("--head", metavar="IP", help="the head to join; without it, this node is the head")
     parser.add_argument("--token-file", type=Path, required=True, help="the same secret on every node")
+    parser.add_argument("--dashboard-port", type=int, default=DASHBOARD_PORT, help="the head's, on loopback")
     flags, others = parser.parse_known_args()
     if not (flags.token_file.is_file() and flags.token_file.read_text().strip()):
         parser.error(f"--token-file {flags.token_file} is missing or empty; copy it from the head")
@@ -68,13 +71,25 @@ def main() -> int:
         psutil.virtual_memory().total,
         psutil.disk_usage("/dev/shm").free,
     )
-    head = ["--head", f"--port={GCS_PORT}", "--dashboard-host=127.0.0.1", f"--dashboard-port={DASHBOARD_PORT}"]
+    head = ["--head", f"--port={GCS_PORT}", "--dashboard-host=127.0.0.1", f"--dashboard-port={flags.dashboard_port}"]
     role = [f"--address={flags.head}:{GCS_PORT}"] if flags.head else head
     ports = [f"--{name}={port}" for name, port in PORTS.items()]
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("coppice").setLevel(logging.INFO)
     interrupt_on_signals()
     with private_ray(cluster_token=flags.token_file.absolute()), suppress(KeyboardInterrupt):
         command = [*RAY_START, "--block", f"--node-ip-address={flags.ip}", *role, *ports, *limits, *others]
-        return subprocess.run(command, check=False).returncode
+        ray = subprocess.Popen(command)
+        if flags.head:
+            return ray.wait()
+        from .cluster.keeper import Keeper  # imports torch, which a worker can do without
+
+        keeper = Keeper(flags.token_file.absolute().with_name(KEPT_CONFIG), f"http://127.0.0.1:{flags.dashboard_port}")
+        keeper.start()
+        try:
+            return ray.wait()
+        except KeyboardInterrupt:
+            keeper.stop()
     return 0
 
 

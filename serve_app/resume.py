@@ -16,6 +16,8 @@ from itertools import count
 
 from coppice import Delta, Request, RequestError
 
+from .stopping import StoppingError
+
 Generate = Callable[[Request], AsyncGenerator[Delta, None]]
 MOST_DEATHS = 8  # for a request that is cleared every time
 _RETRY_SECONDS = 0.5
@@ -119,7 +121,7 @@ class _Answer:
                             yield delta
                     if delta.finish_reason:
                         return
-                except RequestError:
+                except (RequestError, StoppingError):
                     raise
                 except Exception as error:
                     await self._recover(error)

@@ -104,6 +104,17 @@ def running(command, log, ready, stop=signal.SIGTERM, **options):
         process.wait(120)
 
 
+def write_config(path, http_options, replicas, args):
+    """The shipped cluster.yaml, with these changes."""
+    config = yaml.safe_load((ROOT / "cluster.yaml").read_text())
+    config["http_options"] |= http_options
+    config["applications"][0]["args"] |= args
+    if replicas:
+        config["applications"][0]["deployments"] = [{"name": "Router", "num_replicas": replicas}]
+    path.write_text(yaml.safe_dump(config))
+    return path
+
+
 @dataclass
 class Cluster:
     folder: Path
@@ -124,15 +135,11 @@ class Cluster:
     def serve(self, *arguments):
         return self.run("-c", "from ray.serve.scripts import cli; cli()", *arguments)
 
+    def config(self, replicas=None, **args):
+        return write_config(self.folder / "cluster.yaml", {"port": self.port}, replicas, args)
+
     def deploy(self, replicas=None, **args):
-        """The shipped cluster.yaml, on a free port and with these args changed."""
-        config = yaml.safe_load((ROOT / "cluster.yaml").read_text())
-        config["http_options"]["port"] = self.port
-        config["applications"][0]["args"] |= args
-        if replicas:
-            config["applications"][0]["deployments"] = [{"name": "Router", "num_replicas": replicas}]
-        (self.folder / "cluster.yaml").write_text(yaml.safe_dump(config))
-        self.serve("deploy", str(self.folder / "cluster.yaml"))
+        self.serve("deploy", str(self.config(replicas, **args)))
 
     def processes(self):
         found = set()

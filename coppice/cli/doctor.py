@@ -91,6 +91,8 @@ def _on_one_gpu(pair: Pair, host: Host) -> Pair:
 
 
 def _examine(config: EngineConfig, flags: argparse.Namespace, size_given: bool) -> Iterator[Finding]:
+    from serve_app.cluster.preflight import check_weights_on_hand
+
     host = _container()
     bare = bare_weights(config.drafter_source, bool(flags.write)) if config.drafter_source else None
     if bare and not flags.write:
@@ -106,6 +108,8 @@ def _examine(config: EngineConfig, flags: argparse.Namespace, size_given: bool) 
     if bare:
         yield from repair(_on_one_gpu(pair, host), bare, prompts, flags.write)
         return
+    if not (measure and drafts):
+        check_weights_on_hand(pair)
     yield from _check_set_up(pair, _planned(host, flags.gpus), size_given, has_the_gpus=flags.gpus is None)
     if measure and drafts:
         check_weights(pair)
@@ -114,14 +118,14 @@ def _examine(config: EngineConfig, flags: argparse.Namespace, size_given: bool) 
 
 def _examine_file(flags: argparse.Namespace) -> Iterator[Finding]:
     from serve_app.cluster.checkup import check_file
-    from serve_app.cluster.preflight import open_server_warning
+    from serve_app.cluster.preflight import access_problem
 
     if given := [item.name for item in fields(EngineConfig) if item.name in flags]:
         raise ConfigError(f"{given[0]} is given beside {flags.config}; set it in that file, or leave the file out")
-    host, configs, sizes_given = check_file(flags.config)
+    schema, configs, sizes_given = check_file(flags.config)
     for config, size_given in zip(configs, sizes_given, strict=True):
-        if warning := open_server_warning(host, config):
-            yield Finding("warning", "api_key", warning)
+        if problem := access_problem(schema.http_options.host, config):  # only the head knows whether it has a key
+            yield Finding("warning", "api_key", f"{problem}. Without one of these, a deployment is refused")
         yield from _examine(config, flags, size_given)
 
 

@@ -13,6 +13,7 @@ applications:
     args:
       model: Qwen/Qwen3.6-27B
       drafter: z-lab/Qwen3.6-27B-DFlash
+      learned_dir: /var/lib/coppice/qwen3.6-27b-drafter  # keeps what the drafter learns across restarts
       tensor_parallel_size: 1
       language_model_only: true  # the vision tower would take a third of the context
       max_num_seqs: 2

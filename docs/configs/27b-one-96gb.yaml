@@ -11,5 +11,6 @@ applications:
     args:
       model: Qwen/Qwen3.6-27B
       drafter: z-lab/Qwen3.6-27B-DFlash
+      learned_dir: /var/lib/coppice/qwen3.6-27b-drafter  # keeps what the drafter learns across restarts
       placement: fused
       max_model_len: 262144

@@ -12,8 +12,9 @@ from coppice.doctor.memory import Fit, fewest_cards
 from coppice.errors import ConfigError
 from coppice.pair import resolve
 
+from .nodes import live_nodes, on_nodes
+
 _FORECAST_ERROR = GIB  # nearer than this, the memory that is free once the weights have loaded decides
-_ASKING_SECONDS = 600  # a new process must import torch
 log = logging.getLogger("coppice")
 
 
@@ -49,19 +50,11 @@ def fit_to_cards(
 
 def cluster_gpus() -> tuple[int, ...]:
     """The bytes of each card on the Ray node that has most. A task that is given no GPU still sees them all."""
-    import ray
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-
-    node = max((node for node in ray.nodes() if node["Alive"]), key=lambda node: node["Resources"].get("GPU", 0))
-    count = int(node["Resources"].get("GPU", 0))
+    node = max(live_nodes(), key=lambda node: node.gpus)
+    count = node.gpus
     if not count:
         return ()
-    if node["NodeID"] == ray.get_runtime_context().get_node_id():
-        sizes = gpu_sizes()
-    else:
-        there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
-        ask: Any = ray.remote(num_cpus=0, max_calls=1, scheduling_strategy=there)(gpu_sizes)
-        sizes = ray.get(ask.remote(), timeout=_ASKING_SECONDS)
+    (sizes,) = on_nodes([node], gpu_sizes)
     if len(sizes) < count:
         logging.getLogger("ray.serve").warning(
             "Ray counts %d GPUs on a node where torch finds %d, so no memory is forecast and tensor_parallel_size "

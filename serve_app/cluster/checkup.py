@@ -1,7 +1,7 @@
 """The checks that `serve deploy` leaves until later or never makes, on a config file and with no cluster."""
 
 import difflib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
@@ -12,17 +12,16 @@ from ray.serve.schema import ServeDeploySchema
 
 from coppice.config import ServerConfig
 from coppice.errors import ConfigError
-from coppice.text.conversation_log import check_log
 
 from .cards import names_a_size
-from .preflight import check_settings
+from .dashboard import IMPORT_PATH, STAMP
+from .preflight import check_settings, check_weights_on_hand
 
-IMPORT_PATH = "serve_app.deployments:build"
 _SETTINGS = frozenset(item.name for item in fields(ServerConfig))
 
 
 class CheckedFile(NamedTuple):
-    host: str  # Ray's default, where the file gives none, is every interface
+    schema: ServeDeploySchema
     configs: list[ServerConfig]
     sizes_given: list[bool]  # for each, whether the file sets tensor_parallel_size
 
@@ -91,6 +90,10 @@ def _read(path: Path) -> ServeDeploySchema:
         raise ConfigError(f"{path}: {'.'.join(map(str, first['loc'])) or 'the file'}: {first['msg']}") from None
 
 
+def settings_in(args: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in args.items() if name != STAMP}
+
+
 def check_file(path: Path) -> CheckedFile:
     schema = _read(path)
     applications = [app for app in schema.applications if app.import_path == IMPORT_PATH]
@@ -103,9 +106,7 @@ def check_file(path: Path) -> CheckedFile:
                 raise ConfigError(f"{path}: deployments names {deployment.name!r}; the deployments are Router and Api")
         # This shell's environment is not the nodes', so a key that is set here would protect nothing.
         environment = application.runtime_env.get("env_vars") or {}
-        config = ServerConfig.from_mapping(application.args).with_key_from(environment)
-        check_settings(config)
-        if config.log_conversations:
-            check_log(config.log_conversations)
+        config = ServerConfig.from_mapping(settings_in(application.args)).with_key_from(environment)
+        check_weights_on_hand(check_settings(config))
         configs.append(config)
-    return CheckedFile(schema.http_options.host, configs, [names_a_size(app.args) for app in applications])
+    return CheckedFile(schema, configs, [names_a_size(app.args) for app in applications])

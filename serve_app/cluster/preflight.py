@@ -1,33 +1,110 @@
-"""What every way of starting a server checks before any weights download. It does not import Ray."""
+"""What every way of starting a server checks before a replica starts or an old one stops. It does not import Ray."""
 
 import ipaddress
+import os
 from contextlib import suppress
+from pathlib import Path
+
+import torch
 
 from coppice.config import KEY_VARIABLES, ServerConfig
+from coppice.engine.prefixes.lower import prepare_tiers
 from coppice.errors import ConfigError, RequestError
-from coppice.pair import Pair, default_sampling, resolve
+from coppice.pair import BUNDLED_DRAFTER, Pair, check_weights, default_sampling, resolve
+from coppice.text.conversation_log import check_log
 from coppice.text.tokenizer import Tokenizer
+from coppice.vision.tower import Tower
+from coppice.weights.hub import HEAD_FILE, SMALL_FILES, fetch, is_hub_id
+from coppice.weights.tensor_files import TensorFiles
+from coppice.workers.learning.folder import LearnedFolder
+from coppice.workers.memory import size_cache
+
+from ..versions import Stamps, stamps
+
+_READ_BY_THE_ENGINE = ("*.safetensors", HEAD_FILE, "config.json", "generation_config.json", "tokenizer.json")
 
 
 def check_settings(config: ServerConfig) -> Pair:
+    """It downloads no weights."""
     pair = resolve(config)
     default_sampling(config)
+    if config.num_gpu_blocks_override:  # memory then has no say
+        size_cache(pair, [])
     tokenizer = Tokenizer(config.model_source, config.chat_template)
     if config.default_chat_template_kwargs:
         try:
             tokenizer.chat.render([{"role": "user", "content": "Hello"}], (), dict(config.default_chat_template_kwargs))
         except RequestError as error:
             raise ConfigError(f"default_chat_template_kwargs cannot be used: {error.message}") from None
+    if config.log_conversations:
+        check_log(config.log_conversations)
     return pair
 
 
-def open_server_warning(host: str, config: ServerConfig) -> str | None:
-    is_loopback = host == "localhost"
+def _sources(pair: Pair) -> dict[str, str]:
+    sources = {"model": pair.config.model_source}
+    if pair.speculation.method.dflash:
+        sources["drafter"] = pair.config.drafter_source or str(BUNDLED_DRAFTER)
+    return sources
+
+
+def _files(setting: str, source: str, patterns: tuple[str, ...]) -> list[Path]:
+    """Those that are on this machine."""
+    folder = fetch(setting, source, SMALL_FILES)
+    return [file for pattern in patterns for file in folder.glob(pattern)]
+
+
+def check_weights_on_hand(pair: Pair) -> None:
+    """Check the headers of the weights that this machine has, with no download."""
+    if pair.config.load_format == "dummy":
+        return
+    sources = _sources(pair)
+    files = [_files(setting, source, ("*.safetensors", HEAD_FILE)) for setting, source in sources.items()]
+    if all(files) and not any(map(is_hub_id, sources.values())):
+        check_weights(pair)
+        return
+    for file in (file for some in files for file in some):
+        TensorFiles(file, headers_only=True)
+
+
+def prepare_head(config: ServerConfig) -> tuple[ServerConfig, Stamps]:
+    """For the node that runs `Api`. It gives the settings with that node's key, and the files that `Api` reads."""
+    config = config.with_key_from(os.environ)
+    check_settings(config)
+    template = [Path(config.chat_template)] if config.chat_template else []
+    return config, stamps([*_files("model", config.model_source, SMALL_FILES), *template])
+
+
+def prepare_node(config: ServerConfig) -> tuple[Stamps, Stamps]:
+    """For a node that may run a replica: download the weights, and check all that takes no GPU.
+
+    It gives the files of the model and of the drafter.
+    """
+    pair = resolve(config)
+    prepare_tiers(config)
+    check_weights(pair)
+    if vision := pair.vision():
+        Tower(pair.target_weights(torch.device("meta"), torch.bfloat16), vision)
+    if config.learned_dir:
+        LearnedFolder(pair)
+    files = {name: stamps(_files(name, source, _READ_BY_THE_ENGINE)) for name, source in _sources(pair).items()}
+    return files["model"], files.get("drafter", [])
+
+
+def is_open(host: str | None, config: ServerConfig) -> bool:
+    """Whether anyone who can reach the machine could use the model."""
+    is_loopback = host in (None, "localhost")
     with suppress(ValueError):
-        is_loopback = ipaddress.ip_address(host).is_loopback
-    if is_loopback or config.api_key:
+        is_loopback = is_loopback or ipaddress.ip_address(host or "").is_loopback
+    return not (is_loopback or config.api_key)
+
+
+def access_problem(host: str | None, config: ServerConfig) -> str | None:
+    """Why a config may not be deployed on a Serve that listens on `host`."""
+    if config.allow_open_access or not is_open(host, config):
         return None
     return (
-        f"host is {host} and there is no api_key, so anyone who can reach this machine can use the model; "
-        f"set api_key, or {KEY_VARIABLES[0]} in the server's own environment, or listen on 127.0.0.1"
+        f"host is {host} and args has no api_key, so anyone who can reach this machine could use the model. Put "
+        f"api_key under args, or {KEY_VARIABLES[0]} in the head node's environment; or set http_options.host to "
+        "127.0.0.1, after `serve shutdown` if Serve has started; or, to serve everyone, set allow_open_access to true"
     )

@@ -36,6 +36,6 @@ def only_progress() -> Iterator[None]:
     try:
         with redirect_stdout(sieve), redirect_stderr(sieve):
             yield
-    except Exception:
+    except (Exception, SystemExit):
         terminal.write(sieve.getvalue())
         raise

@@ -53,12 +53,14 @@ def test_a_worker_needs_the_heads_token_and_a_rerun_keeps_it(tmp_path):
     assert token.read_text() == secret and "--ip 192.0.2.2 --head 192.0.2.1 --token-file" in unit.read_text()
 
 
-@pytest.mark.parametrize(("host", "wanted"), [("proxmox", "--dev1 /dev/nvidia3"), ("incus", "gpu3 gpu")])
+@pytest.mark.parametrize(
+    ("host", "wanted"), [("proxmox", "--dev1 /dev/nvidia3,mode=0666"), ("incus", "gpu3 gpu mode=0666")]
+)
 def test_host_commands_name_each_gpu_and_are_valid_shell(host, wanted):
     commands = subprocess.run(
         [ROOT / "scripts/lxc-host", host, "101", "0,3", "8", "32"], capture_output=True, text=True, check=True
     ).stdout
-    assert wanted in commands and "size=16G" in commands
+    assert wanted in commands and "size=16G" in commands and "120G" in commands
     subprocess.run(["bash", "-n"], input=commands, text=True, check=True)
     assert "nvidia-modprobe -u -c 0" in commands
 
@@ -82,3 +84,4 @@ def test_proxmox_commands_make_the_devices_first_and_leave_snapshots_alone(tmp_p
     assert "Before=pve-guests.service" in unit and "nvidia-modprobe -u -c 0" in unit
     calls = (tmp_path / "calls").read_text()
     assert calls.index("enable --now coppice-nvidia-devices") < calls.index("pct set")
+    assert "pct resize 101 rootfs 120G" in calls and calls.count(",mode=0666") == calls.count("--dev")

@@ -21,6 +21,7 @@ PYTHON = """
 case "$*" in
   *sysconfig*) echo "$MACHINE/python3.11" ;;
   "-m venv"*) mkdir -p .venv/bin && cp "$0" .venv/bin/python && cp "$0" .venv/bin/pip ;;
+  "-m pip"*" list "*) cat "$MACHINE/installed" ;;
   "-m pip"*) echo "$*" >> "$MACHINE/pip.log"; [[ -z $MISSING || $* != *$MISSING* ]] ;;
 esac
 """
@@ -74,6 +75,19 @@ def test_a_container_that_gains_a_gpu_gets_its_build_and_keeps_it(machine):
     assert "constraints/gpu.txt" in machine.set_up()[2]
     (machine.folder / "bin/nvidia-smi").unlink()
     assert machine.set_up() == (0, "", "")
+
+
+@pytest.mark.parametrize(
+    ("version", "torch_build", "removed"),
+    [("580.65", "+cu126", True), ("570.12", "+cu126", True), ("535.21", "", True), ("580.65", "", False)],
+)
+def test_torch_and_its_libraries_are_replaced_when_the_driver_wants_another_build(
+    machine, version, torch_build, removed
+):
+    machine.has_driver(version)
+    (machine.folder / "installed").write_text(f"numpy==2.3\nnvidia-nccl-cu12==2.28\ntorch==2.11.0{torch_build}\n")
+    status, _, asked = machine.set_up()
+    assert status == 0 and asked.splitlines()[0].endswith("uninstall -q -y nvidia-nccl-cu12 torch") == removed
 
 
 def test_changed_constraints_and_a_failed_install_are_installed_again(machine):

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shutil
 import socket
 
 import pytest
@@ -14,6 +15,7 @@ from coppice.pair import resolve
 from coppice.steps.reports import CacheSize
 from tests.checkpoints import PARITY, PRESETS, ROOT, SMOL
 from tests.parity import CASES, PAIR
+from tests.servers import write_config
 
 
 def test_generate_prints_one_json_line_for_each_prompt_in_order(tmp_path, capsys):
@@ -106,6 +108,7 @@ def test_bench_rounds_forces_the_accepted_length(hybrid, capsys):
             "    deployments: [{name: Api, autoscaling_config: {max_replica: 2}}]\n    args:",
             "max_replicas?",
         ),
+        ("speculation: tree", "max_model_len: 65\n      num_gpu_blocks_override: 1", "raise num_gpu_blocks_override"),
         ("speculation: tree", "tree-nodes: 4", "tree_nodes is given twice"),
         ("speculation: tree", "api_key: ${KEY}", "set COPPICE_API_KEY"),
         ("speculation: tree", "override_generation_config: {top_p: 7}", "override_generation_config: top_p"),
@@ -127,7 +130,6 @@ def test_empty_args_serve_the_default_model_with_a_warning(monkeypatch):
     warnings = []
     monkeypatch.setattr(logging.getLogger("ray.serve"), "warning", lambda text, *values: warnings.append(text % values))
     monkeypatch.setattr(deployments, "cluster_gpus", tuple)
-    monkeypatch.setattr(deployments, "_get_global_client", lambda **_: None)
     monkeypatch.setattr(deployments, "application", lambda config: config)
     assert deployments.build({}).model == DEFAULT_MODEL
     assert "args is missing, misspelt or empty" in warnings[0] and DEFAULT_MODEL in warnings[0]
@@ -144,16 +146,33 @@ def test_the_ready_configs_have_no_key_that_ray_ignores(tmp_path, path):
 
 
 @pytest.mark.parametrize(
-    ("options", "key", "warned"),
-    [({"host": "0.0.0.0"}, None, True), ({}, None, True), ({}, "secret", False), ({"host": "::1"}, None, False)],
+    ("options", "args", "warned"),
+    [
+        ({"host": "0.0.0.0"}, {}, True),
+        ({}, {}, True),
+        ({}, {"api_key": "secret"}, False),
+        ({}, {"allow_open_access": True}, False),
+        ({"host": "::1"}, {}, False),
+    ],
 )
-def test_doctor_warns_of_an_open_server(tmp_path, capsys, monkeypatch, options, key, warned):
-    monkeypatch.setenv("COPPICE_API_KEY", "which the nodes would not see")
-    args = {"model": str(PARITY / "target"), "speculation": "off", "api_key": key}
+def test_doctor_warns_of_an_open_server(tmp_path, capsys, monkeypatch, options, args, warned):
+    monkeypatch.setenv("COPPICE_API_KEY", "which the head might not see")
+    args = args | {"model": str(PARITY / "target"), "speculation": "off"}
     application = {"import_path": "serve_app.deployments:build", "args": args}
     (tmp_path / "file").write_text(yaml.safe_dump({"http_options": options, "applications": [application]}))
     assert main(["doctor", str(tmp_path / "file")]) == 0
     assert ("warning api_key: host is 0.0.0.0" in capsys.readouterr().out) == warned
+
+
+@pytest.mark.parametrize("damaged", ["target", "drafter"])
+def test_a_file_that_is_cut_short_is_found_with_no_cluster(tmp_path, capsys, damaged):
+    folders = {name: str(shutil.copytree(PARITY / name, tmp_path / name)) for name in ("target", "drafter")}
+    file = tmp_path / damaged / "model.safetensors"
+    file.write_bytes(file.read_bytes()[:-100])
+    config = write_config(tmp_path / "file", {}, None, {"model": folders["target"], "drafter": folders["drafter"]})
+    flags = ["--model", folders["target"], "--drafter", folders["drafter"], "--no-measure"]
+    for command in (["doctor", str(config)], ["deploy", str(config)], ["doctor", *flags]):
+        assert main(command) == 2 and f"{file} cannot be read" in capsys.readouterr().err
 
 
 def test_verify_needs_no_prompts_file(capsys):

@@ -34,9 +34,8 @@ def two_cards(monkeypatch):
     monkeypatch.setattr(launch, "check_settings", lambda _: None)  # the shapes come with no tokenizer
     monkeypatch.setattr(launch, "_check_port", lambda *_: None)
     monkeypatch.setattr(launch, "fit_to_cards", fit_to_cards)
-    monkeypatch.setattr(launch, "check_weights", start)
+    monkeypatch.setattr(launch, "prepare_node", start)
     monkeypatch.setattr(deployments, "cluster_gpus", lambda: (A6000,) * 2)
-    monkeypatch.setattr(deployments, "_get_global_client", lambda **_: None)
     monkeypatch.setattr(deployments, "application", lambda config: config)
     return served
 
