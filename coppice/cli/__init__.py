@@ -3,7 +3,7 @@
 import argparse
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.metadata import PackageNotFoundError, version
 
 from ..errors import ConfigError, RequestError
@@ -20,7 +20,8 @@ def _version(package: str) -> str:
         return f"{package} (not installed)"
 
 
-def make_parser() -> argparse.ArgumentParser:
+def _make_parsers() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentParser]]:
+    """The whole, and each command's."""
     parser = argparse.ArgumentParser(
         prog="coppice", description="Serve a model with DFlash drafts and tree verification."
     )
@@ -33,18 +34,19 @@ def make_parser() -> argparse.ArgumentParser:
         if module is serve:  # for `scripts/serve --version`
             command.add_argument("--version", action="version", version=versions)
         module.configure(command)
-    return parser
+    return parser, commands.choices
 
 
 def parse(words: Sequence[str]) -> argparse.Namespace:
+    parser, commands = _make_parsers()
     command = list(words[:1])
     rest = list(words[1:])
     names_no_benchmark = not rest or (rest[0].startswith("--") and rest[0] != "--help")
     if command == ["bench"] and names_no_benchmark:
         rest.insert(0, "http")
     if command and command[0] in _TAKE_OTHER_SERVERS_FLAGS:
-        rest = translate(rest)
-    return make_parser().parse_args(command + rest)
+        rest = translate(rest, commands[command[0]]._option_string_actions)
+    return parser.parse_args(command + rest)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

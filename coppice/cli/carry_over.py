@@ -1,101 +1,28 @@
 """A vLLM or SGLang command line, in our flags. docs/moving-over.md lists the same for users."""
 
+import difflib
 import json
 import logging
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from ..errors import ConfigError
+from .their_flags import REFUSED, RENAMED, UNNEEDED
 
 log = logging.getLogger(__name__)
 
-RENAMED = {
-    "-tp": "--tensor-parallel-size",
-    "--tp": "--tensor-parallel-size",
-    "--tp-size": "--tensor-parallel-size",
-    "--model-path": "--model",
-    "--context-length": "--max-model-len",
-    "--max-running-requests": "--max-num-seqs",
-    "--chunked-prefill-size": "--max-num-batched-tokens",
-    "--disable-radix-cache": "--no-enable-prefix-caching",
-    "--json-model-override-args": "--hf-overrides",
-    "--speculative-draft-model-path": "--drafter",
-    "--speculative-draft-model": "--drafter",
-    "--speculative-draft-model-revision": "--drafter-revision",
-}
 
-_OWN_KERNELS = "Coppice has kernels of its own"
-_BLOCK = "the drafter's config sets its block, and --tree-nodes sets what a round verifies"
-_PARSERS = "tool calls and reasoning are read in the form that the chat template uses"
-_LOGS = "each request logs one line, with no text"
-_HYBRID_CACHE = "the prefix cache keeps recurrent states by itself; see --prefix-snapshots"
-# Flags that are accepted with a note. The first table's take no value.
-UNNEEDED_SWITCHES = {
-    "--trust-remote-code": "Coppice runs no code from a checkpoint",
-    "--enable-auto-tool-choice": "tools are always on",
-    "--enable-reasoning": _PARSERS,
-    "--enable-chunked-prefill": "prefill is always in chunks",
-    "--async-scheduling": "the next step is always planned ahead",
-    "--enable-metrics": "/metrics is always on",
-    "--enable-prompt-tokens-details": "usage always counts cached tokens",
-    "--enable-cache-report": "usage always counts cached tokens",
-    "--disable-log-requests": _LOGS,
-    "--disable-log-stats": _LOGS,
-    "--disable-custom-all-reduce": "NCCL does every all-reduce",
-    "--enforce-eager": "rounds always run as CUDA graphs",
-    "--disable-cuda-graph": "rounds always run as CUDA graphs",
-}
-UNNEEDED_OPTIONS = {
-    "--tool-call-parser": _PARSERS,
-    "--reasoning-parser": _PARSERS,
-    "--attention-backend": _OWN_KERNELS,
-    "--speculative-draft-attention-backend": _OWN_KERNELS,
-    "--compilation-config": _OWN_KERNELS,
-    "--speculative-num-draft-tokens": _BLOCK,
-    "--speculative-num-steps": _BLOCK,
-    "--speculative-eagle-topk": _BLOCK,
-    "--mamba-scheduler-strategy": _HYBRID_CACHE,
-    "--mamba-cache-mode": _HYBRID_CACHE,
-    "--mem-fraction-static": "our --gpu-memory-utilization (0.9) counts working memory too; set that if need be",
-    "--limit-mm-per-prompt": "video and audio are always refused, and --language-model-only turns images off",
-    "--mm-encoder-tp-mode": "the last rank runs the whole vision tower",
-    "--block-size": "cache pages hold 64 tokens",
-    "--page-size": "cache pages hold 64 tokens",
-    "--swap-space": "--host-cache-gb sets the host memory that the prefix cache may use",
-    "--distributed-executor-backend": "ranks are always Ray actors",
-    "--uvicorn-log-level": _LOGS,
-    "--log-level": _LOGS,
-}
+def _by_flag(table: Mapping[str, str]) -> dict[str, tuple[str, str | None]]:
+    """For each flag, its group's text, and what follows its `=` if it has one."""
+    entries = ((text, *word.partition("=")) for text, words in table.items() for word in words.split())
+    return {flag: (text, after if equals else None) for text, flag, equals, after in entries}
 
-_REPLICAS = "set the Router's num_replicas in cluster.yaml"
-_BY_TENSOR = "use --tensor-parallel-size"
-# Flags that would change what is served, each with the one value that asks for nothing, if it has one.
-REFUSED = {
-    "--pipeline-parallel-size": ("1", _BY_TENSOR),
-    "--pp-size": ("1", _BY_TENSOR),
-    "-pp": ("1", _BY_TENSOR),
-    "--ep-size": ("1", _BY_TENSOR),
-    "--enable-expert-parallel": (None, _BY_TENSOR),
-    "--data-parallel-size": ("1", _REPLICAS),
-    "--dp-size": ("1", _REPLICAS),
-    "--dp": ("1", _REPLICAS),
-    "-dp": ("1", _REPLICAS),
-    "--cpu-offload-gb": ("0", "for more room, use --quantization fp8 or --tensor-parallel-size"),
-    "--generation-config": ("auto", "use --override-generation-config"),
-    "--rope-scaling": (None, """use --hf-overrides '{"rope_parameters": {...}}'"""),
-    "--max-total-tokens": (None, "use --num-gpu-blocks-override, in pages of 64 tokens"),
-    "--download-dir": (None, "set HF_HUB_CACHE"),
-    "--hf-token": (None, "set HF_TOKEN"),
-    "--tokenizer": (None, "put the tokenizer's files in the model's folder"),
-    "--tokenizer-path": (None, "put the tokenizer's files in the model's folder"),
-    "--enable-lora": (None, "merge the adapter into the model"),
-    "--lora-modules": (None, "merge the adapter into the model"),
-    "--ssl-keyfile": (None, "put a reverse proxy in front"),
-    "--ssl-certfile": (None, "put a reverse proxy in front"),
-    "--config": (None, "put the settings in the args of cluster.yaml, and run `coppice deploy cluster.yaml`"),
-}
+
+_UNNEEDED = _by_flag(UNNEEDED)
+_REFUSED = _by_flag(REFUSED)
+_FLAG = re.compile(r"--?[A-Za-z][\w.-]*(=.*)?", re.DOTALL)
 _STORED_FORMATS = ("awq", "gptq", "compressed-tensors", "modelopt", "moe_wna16", "auto-round", "auto_round")
 _FP8_CACHES = ("fp8", "fp8_e4m3", "fp8_e5m2")
 
@@ -127,7 +54,11 @@ def _from_speculative_config(text: str) -> list[str]:
         elif name in flags:
             words += [] if value is None else [f"{flags[name]}={value}"]
         else:
-            reason = _BLOCK if name == "num_speculative_tokens" else "Coppice has no such setting"
+            reason = (
+                _UNNEEDED["--num-speculative-tokens"][0]
+                if name == "num_speculative_tokens"
+                else "Coppice has no such setting"
+            )
             _note(f"{name} in --speculative-config", reason)
     return words
 
@@ -154,6 +85,8 @@ _CONVERTED: dict[str, Callable[[str], list[str]]] = {
     "-sc": _from_speculative_config,
     "--speculative-algorithm": _from_algorithm,
     "--speculative-algo": _from_algorithm,
+    "--spec-method": _from_algorithm,
+    "--hicache-size": lambda size: [] if size == "0" else [f"--host-cache-gb={size}"],  # 0 is SGLang's default
     "--quantization": _from_quantization,
     "-q": _from_quantization,
     "--kv-cache-dtype": _from_cache_dtype,
@@ -168,37 +101,59 @@ def _take_value(flag: str, attached: str | None, rest: list[str]) -> str:
     return rest.pop(0)
 
 
-def _translate_flag(word: str, rest: list[str]) -> list[str]:
+def _drop_unneeded(flag: str, attached: str | None, rest: list[str]) -> None:
+    reason, values = _UNNEEDED[flag]
+    if values is not None:
+        _take_value(flag, attached, rest)
+    while values == "..." and attached is None and rest and not _FLAG.fullmatch(rest[0]):
+        rest.pop(0)
+    _note(flag, reason)
+
+
+def _unknown(flag: str, ours: Collection[str]) -> ConfigError:
+    if close := difflib.get_close_matches(flag, ours, n=1, cutoff=0.8):
+        return ConfigError(f"{flag} is not a flag of this command; did you mean {close[0]}?")
+    return ConfigError(
+        f"{flag} is not a flag of this command; --help lists them. If it tunes a newer vLLM or SGLang, leave it out"
+    )
+
+
+def _translate_flag(word: str, rest: list[str], ours: Collection[str]) -> list[str]:
     """If the flag's value is needed and is a word of its own, it is taken from `rest`."""
     written, equals, after = word.partition("=")
     attached = after if equals else None
     flag, dot, key = written.partition(".")  # vLLM also takes one field of a JSON value, as --flag.field VALUE
     flag = flag.replace("_", "-")
-    if flag in UNNEEDED_SWITCHES:
-        _note(flag, UNNEEDED_SWITCHES[flag])
-        return []
-    if flag in UNNEEDED_OPTIONS:
-        _take_value(flag, attached, rest)
-        _note(flag, UNNEEDED_OPTIONS[flag])
-        return []
-    if flag in REFUSED:
-        harmless, fix = REFUSED[flag]
-        if harmless is None or _take_value(flag, attached, rest) != harmless:
-            raise ConfigError(f"{flag} is not supported; {fix}")
-        return []
+    if level := re.fullmatch(r"-O(\d)", flag):
+        flag, attached = "-O", level[1]
     if flag in _CONVERTED:
         value = _take_value(flag, attached, rest)
         return _CONVERTED[flag](json.dumps({key: value}) if dot else value)
+    own_flag = RENAMED.get(flag, flag)
+    if own_flag not in ours:
+        turned_on = flag.replace("--no-", "--", 1)  # each of vLLM's switches has such a form
+        if turned_on in _UNNEEDED:
+            _drop_unneeded(turned_on, attached, rest)
+            return []
+        if flag in _REFUSED:
+            fix, harmless = _REFUSED[flag]
+            if harmless is None or _take_value(flag, attached, rest) != harmless:
+                raise ConfigError(f"{flag} is not supported; {fix}")
+            return []
+        if turned_on in _REFUSED:
+            return []
+        if not any(name.startswith(own_flag) for name in ours):  # argparse takes the start of a flag
+            raise _unknown(own_flag, ours)
     if dot:
         raise ConfigError(f"{written} is not a flag; give {flag} one JSON object")
-    return [RENAMED.get(flag, flag) + equals + after]
+    return [own_flag + equals + after]
 
 
-def translate(words: Sequence[str]) -> list[str]:
+def translate(words: Sequence[str], ours: Collection[str]) -> list[str]:
+    """`ours` are the command's own flags."""
     rest = list(words)
     translated = []
     while rest and rest[0] != "--":
         word = rest.pop(0)
-        is_flag = re.fullmatch(r"--?[a-z][\w.-]*", word.partition("=")[0])
-        translated += _translate_flag(word, rest) if is_flag else [word]
+        translated += _translate_flag(word, rest, ours) if _FLAG.fullmatch(word) else [word]
     return translated + rest

@@ -8,10 +8,13 @@ import pytest
 
 from coppice import ConfigError
 from coppice.bench.compare import flags_for
-from coppice.cli import carry_over, main, parse
+from coppice.cli import main, parse, their_flags
+from coppice.cli.carry_over import translate
 from coppice.cli.serve import read_config
 from coppice.config import KEY_VARIABLES, ServerConfig
 from tests.checkpoints import ROOT
+
+OURS = {"--host", "--port", *(f"--{item.name.replace('_', '-')}" for item in fields(ServerConfig))}
 
 
 @pytest.fixture(autouse=True)
@@ -51,6 +54,10 @@ def test_the_flags_of_a_dflash_launch_on_sglang(caplog):
         ("--quantization fp8 --api-key=a_b.c=", {"quantization": "fp8", "api_key": "a_b.c="}),
         ("""--speculative-config '{"method": "qwen3_next_mtp"}'""", {"speculation": "mtp"}),
         ("--speculative-config.method dflash --speculative-config.model=a/b", {"drafter": "a/b"}),
+        ("--kv-offloading-size 40 --cuda-graph-max-bs 8 -O3 -cc.mode=3", {"host_cache_gb": 40}),
+        ("--hicache-size 0 --enable-deterministic-inference --nnodes 1 --no-enable-lora", {"exact": True}),
+        ("--cuda-graph-bs 1 2 4 --no-enforce-eager --sleep-on-idle a/b --seed -1", {"model": "a/b"}),
+        ("--tensor-par 2", {"tensor_parallel_size": 2}),
         ("--served-model-name a", {"served_model_name": "a"}),
         ("--served-model-name a b c", {"served_model_name": "a", "served_model_aliases": ("b", "c")}),
         ("""--allowed-origins '["*", "http://a:1"]'""", {"allowed_origins": ("*", "http://a:1")}),
@@ -68,6 +75,9 @@ def test_other_spellings(line, settings):
     ("line", "message"),
     [
         ("a/b --model c/d", "model is given twice"),
+        ("--api-kye secret", "did you mean --api-key"),
+        ("--enable-warp-drive", "If it tunes a newer vLLM or SGLang, leave it out"),
+        ("--base-gpu-id 2", "set CUDA_VISIBLE_DEVICES"),
         ("cluster.yaml", "coppice deploy cluster.yaml"),
         ("--pipeline-parallel-size 2", "use --tensor-parallel-size"),
         ("--kv-cache-dtype fp8_inc", "kv_cache_dtype is 'fp8_inc'; it must be one of auto, int8"),
@@ -107,10 +117,30 @@ def test_bench_passes_overrides_to_the_servers_that_it_starts():
 
 
 def test_no_carried_flag_hides_one_of_ours_and_the_page_has_each_renamed_one():
-    theirs = {*carry_over.RENAMED, *carry_over.UNNEEDED_SWITCHES, *carry_over.UNNEEDED_OPTIONS, *carry_over.REFUSED}
-    assert not theirs & {f"--{item.name.replace('_', '-')}" for item in fields(ServerConfig)}
+    words = " ".join([*their_flags.RENAMED, *their_flags.UNNEEDED.values(), *their_flags.REFUSED.values()]).split()
+    theirs = [word.partition("=")[0] for word in words]
+    assert len(set(theirs)) == len(theirs) and not set(theirs) & OURS
     page = (ROOT / "docs/moving-over.md").read_text()
-    assert not [flag for flag in carry_over.RENAMED if f"`{flag}`" not in page]
+    assert not [flag for flag in their_flags.RENAMED if f"`{flag}`" not in page]
+
+
+def test_each_flag_of_theirs_is_ours_or_gets_a_note_or_a_fix_and_leaves_the_model_alone(caplog):
+    ours = OURS | {"--no-enable-prefix-caching"}
+    for line in (ROOT / "tests/data/their-flags.txt").read_text().splitlines()[1:]:
+        flag, takes_a_value, several = line.partition("=")
+        caplog.clear()
+        values = ["7", "8", "--exact"] if several else ["7"] * bool(takes_a_value)
+        try:
+            words = translate([flag, *values, "a/b"], ours)
+        except ConfigError as error:
+            assert "is not a flag" not in str(error) and ("; " in str(error)), flag
+            continue
+        is_dropped = words in (["a/b"], ["--exact", "a/b"]) and f"{flag} is not needed: " in caplog.text
+        assert is_dropped or words[0].partition("=")[0] in ours, flag
+
+
+def test_a_commands_own_flag_comes_before_theirs():
+    assert parse(["generate", "--seed", "3", "hi"]).seed == 3
 
 
 def test_version(capsys):
