@@ -103,6 +103,11 @@ class Tree(NamedTuple):
     parents: list[int]  # the root is its own
     path: list[int]  # the accepted nodes, the root first
 
+    def accepted(self) -> "Tree":
+        """The path alone, as a tree of one branch."""
+        nodes = list(range(len(self.path)))
+        return Tree([self.tokens[node] for node in self.path], [0, *nodes[:-1]], nodes)
+
 
 class Reuse(NamedTuple):
     """How a prompt met the prefix cache, in tokens."""

@@ -144,6 +144,7 @@ class Admitter:
             images=tuple(image if image.end > cached else replace(image, file=b"") for image in request.images),
             score_prompt=sequence.scores_prompt,
             private=bool(request.cache_salt),
+            tenant=request.tenant,
         )
 
     def _next(self, leader: Running | None) -> tuple[Sequence, Hit] | None:

@@ -4,6 +4,7 @@ import logging
 import secrets
 import time
 from collections import deque
+from dataclasses import replace
 
 from ..config import EngineConfig
 from ..errors import RequestError
@@ -55,6 +56,8 @@ class Engine:
         self._in_flight: deque[tuple[ScheduledStep, PendingResult]] = deque()
         self.learns = pair.speculation.learned_head is not None
         self._learning = Learning()
+        if self.learns or (pair.drafter and pair.drafter.learnt):
+            self._take_report()
         self._round_ended: float | None = None  # set only while rounds follow each other
         self._drafted: list[int] | None = []  # the first drafted rounds' lengths; None once they are judged
 
@@ -102,18 +105,29 @@ class Engine:
         deltas = self._scheduler.record(step, result)
         is_round = step.plan.nodes and not step.plan.spans
         self._round_ended = now if is_round and len(self._admitter) else None
-        return deltas
+        return [self._without_hints(delta, step) for delta in deltas]
 
     def learn(self) -> bool:
         """Take one short step of learning the drafter's head. Returns whether more are due; none are while `busy`."""
         if self.busy or not self.learns:
             return False
+        self._take_report()
+        return self._learning.has_work
+
+    def _take_report(self) -> None:
         self._learning = self._executor.learn()
         if self._learning.news:
             log.info(self._learning.news)
         if self._learning.warning:
             log.warning(self._learning.warning)
-        return self._learning.has_work
+
+    def _without_hints(self, delta: Delta, step: ScheduledStep) -> Delta:
+        """A learnt head's wrong guesses can quote what it has learnt, so only its one tenant may see them."""
+        if delta.tree is None:
+            return delta
+        requests = (one.sequence.request for one in step.owners if one)
+        tenant = next(request.tenant for request in requests if request.id == delta.request_id)
+        return delta if self._learning.tenants <= {tenant} else replace(delta, tree=delta.tree.accepted())
 
     def _submit_ahead(self) -> None:
         """Keep later steps queued, so that the device works while the host reads a result."""

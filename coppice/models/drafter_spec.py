@@ -35,6 +35,7 @@ _PLAIN = {
     "final_logit_softcapping": 0,
 }
 MASK_EMBEDDING_FILE = "mask_embedding.pt"
+LEARNT_FIELD = "coppice_learned_for"  # in a `learned_dir`, a fingerprint of the drafter that it came from
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,7 @@ class DrafterSpec:
     from_anchor: bool = False  # each row predicts the next position, and not its own
     head: HeadSpec | None = None
     quantisation: Quantisation | None = None
+    learnt: bool = False  # its head is from a server's traffic
 
     @property
     def depths(self) -> int:
@@ -193,6 +195,7 @@ def parse_drafter(outer: ConfigFile) -> DrafterSpec:
         from_anchor=bool(_stated_flag(dflash, "sample_from_anchor", kind == "dspark" and not speculators)),
         head=head and replace(head, candidates=min(head.candidates, vocabulary)),
         quantisation=read_quantisation(outer),
+        learnt=bool(outer.get(LEARNT_FIELD)),
     )
     _refuse_other_passes(outer, config, spec)
     return spec

@@ -26,6 +26,7 @@ class Admission(NamedTuple):
     images: tuple[Image, ...] = ()  # all of the prompt's, but those within the cached prefix have no file
     score_prompt: bool = False
     private: bool = False  # no head may learn from it
+    tenant: str = ""
 
 
 class NewPages(NamedTuple):

@@ -27,5 +27,6 @@ class Learning(NamedTuple):
     # Of recent held-out rounds: the tokens that they gave, and those that plain DDTree would have.
     served_tokens: int = 0
     plain_tokens: int = 0
+    tenants: frozenset[str] = frozenset()  # whose text the head in use has learnt from
     news: str = ""  # for the log
     warning: str = ""

@@ -28,7 +28,7 @@ def write_config(folder: Path, values: dict[str, Any]) -> None:
         partial.write_text(json.dumps(values, indent=2) + "\n")
 
 
-def write_weights(path: Path, tensors: dict[str, Tensor], storage: str) -> None:
+def write_weights(path: Path, tensors: dict[str, Tensor], storage: str, **metadata: str) -> None:
     """With int8 storage fc stays in bfloat16: it reads raw hidden states, whose outliers would magnify rounding."""
     stored = {}
     for name, tensor in tensors.items():
@@ -42,5 +42,5 @@ def write_weights(path: Path, tensors: dict[str, Tensor], storage: str) -> None:
     path.parent.mkdir(exist_ok=True)
     with replacing(path) as partial:
         tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in stored.items()}
-        save_file(tensors, partial, {"format": "pt"})
+        save_file(tensors, partial, {"format": "pt"} | metadata)
         partial.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes it private

@@ -37,6 +37,7 @@ class DrafterWorker(Worker):
             vocabulary = None  # the target's is in its own type
         self.spec = pair.drafter
         self.head_in_use = self.spec.head
+        self._progress = Learning()
         self.vocabulary = self._load_vocabulary(vocabulary)
         has_own_embedding = vocabulary is None and not pair.target.tied
         if has_own_embedding and pair.config.tensor_parallel_size > 1:
@@ -102,7 +103,7 @@ class DrafterWorker(Worker):
 
     def learn(self) -> Learning:
         """One short step towards a better head, if this kind of drafter learns one."""
-        return Learning()
+        return self._progress
 
     def padded(self, rows: int) -> int:
         """The rows of the smallest graph that can absorb this many. If none can, the same number."""

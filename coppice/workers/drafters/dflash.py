@@ -15,7 +15,9 @@ from ...models.heads import Evidence, ParentHead, find_evidence, of_parents
 from ...models.vocabulary import Vocabulary
 from ...pair import Pair
 from ...steps.plan import Admission, StepPlan
-from ...steps.reports import CacheSize
+from ...steps.reports import CacheSize, Learning
+from ...weights.hub import HEAD_FILE
+from ..learning.folder import tenants_of
 from .base import LEAF, DrafterWorker
 
 _HOTTEST = 1.0  # a head is told this temperature in place of any higher one
@@ -34,6 +36,8 @@ class DFlashWorker(DrafterWorker):
         if spec.head and spec.head.kind == "parent":
             self.head = ParentHead(pair.head_weights(device, self.dtype), spec, spec.head)
             self.vocabulary.keep_outputs()
+            if spec.learnt and pair.config.load_format != "dummy":
+                self._progress = Learning(tenants=tenants_of(pair.folder("drafter") / HEAD_FILE))
         self._temperatures = torch.zeros(self.slot_count, device=device)
         self._seeds = torch.zeros(self.slot_count, dtype=torch.int64, device=device)
 

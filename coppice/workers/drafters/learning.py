@@ -18,7 +18,7 @@ from ...steps.plan import StepPlan
 from ...steps.reports import CacheSize, Learning
 from ...weights.sources import Checkpoint
 from ..learning.examples import Layout
-from ..learning.folder import LearnedFolder
+from ..learning.folder import LearnedFolder, tenants_of
 from ..learning.learner import Learner, Trial
 from ..learning.recorder import Recorder
 from ..needs import Needs, learner_bytes
@@ -47,7 +47,6 @@ class LearningWorker(DFlashWorker):
         super().__init__(pair, device, vocabulary)
         self._learned = pair.speculation.learned_head
         self._store_bytes = _store_bytes(pair.config.learn_store_gb)
-        self._progress = Learning()
         if self.head is None:
             self.head = ParentHead.untrained(self.spec, self._learned, device, self.dtype)
             self.vocabulary.keep_outputs()
@@ -64,11 +63,13 @@ class LearningWorker(DFlashWorker):
             if not all(tensor.isfinite().all() for tensor in saved.parameters()):
                 raise ConfigError(f"{folder.head_file} holds numbers that are not finite")
         except ConfigError as error:
-            self._progress = Learning(warning=f"the head in learned_dir is not used, and will be learnt again: {error}")
+            warning = f"the head in learned_dir is not used, and will be learnt again: {error}"
+            self._progress = self._progress._replace(warning=warning)
         else:
             self.head = saved
             self.head_in_use = self._learned
-            self._progress = Learning(news=f"drafting with the head that was learnt before, {folder.head_file}")
+            news = f"drafting with the head that was learnt before, {folder.head_file}"
+            self._progress = Learning(tenants=tenants_of(folder.head_file), news=news)
 
     def needs(self) -> Needs:
         needs = super().needs()
@@ -159,10 +160,11 @@ class LearningWorker(DFlashWorker):
         )
         if (gain := self._recorder.gain).plain:
             news += f"; recent rounds gave {gain.served / gain.plain:.2f} times the tokens of plain DDTree"
-        self._progress = self._progress._replace(heads=self._progress.heads + 1, news=news)
+        tenants = self._progress.tenants | self._recorder.tenants
+        self._progress = self._progress._replace(heads=self._progress.heads + 1, tenants=tenants, news=news)
         if self._folder:
             tensors = {name: tensor.to("cpu", copy=True) for name, tensor in self.head.stored()}
-            self._saving = self._saver.submit(self._folder.save, tensors)
+            self._saving = self._saver.submit(self._folder.save, tensors, tenants)
 
     def _is_saving(self) -> bool:
         """A save that has failed is reported, and the next head's is tried all the same."""

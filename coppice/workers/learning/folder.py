@@ -1,21 +1,22 @@
 """`learned_dir`: a whole drafter in the usual format, whose head is replaced as better ones are learnt."""
 
 import hashlib
+import json
 import os
 import shutil
 from pathlib import Path
 
+from safetensors import safe_open
 from torch import Tensor
 
 from ...errors import ConfigError
-from ...models.drafter_spec import own_head
+from ...models.drafter_spec import LEARNT_FIELD, own_head
 from ...pair import Pair
 from ...weights.config_file import ConfigFile
 from ...weights.hub import HEAD_FILE, INDEX_FILE
 from ...weights.tensor_files import weight_files
 from ...weights.writing import replacing, write_config, write_weights
 
-_SOURCE_FIELD = "coppice_learned_for"
 _SAMPLED_BYTES = 2**20
 
 
@@ -28,6 +29,12 @@ def _fingerprint(files: list[Path]) -> str:
             file.seek(max(path.stat().st_size - _SAMPLED_BYTES, 0))
             digest.update(file.read())
     return digest.hexdigest()
+
+
+def tenants_of(head_file: Path) -> frozenset[str]:
+    """Those whose text a saved head has learnt from. A file that does not say is from before there were tenants."""
+    with safe_open(head_file, "pt") as file:
+        return frozenset(json.loads((file.metadata() or {}).get("tenants", '[""]')))
 
 
 class LearnedFolder:
@@ -50,20 +57,34 @@ class LearnedFolder:
                 f"learned_dir is {self._path}, which cannot be used ({error.strerror}); give a writable folder"
             ) from None
         saved = ConfigFile.if_present(self._path / "config.json")
-        if not is_empty and saved.get(_SOURCE_FIELD) != self._fingerprint:
+        if not is_empty and saved.get(LEARNT_FIELD) != self._fingerprint:
             raise ConfigError(
                 f"learned_dir is {self._path}, which holds files that were not learnt for this drafter; "
                 "give a new or empty folder"
             )
+        try:
+            self._make_head_private()
+        except OSError as error:
+            raise ConfigError(
+                f"learned_dir is {self._path}, whose head cannot be made private ({error.strerror}); "
+                "give a folder of your own"
+            ) from None
 
-    def save(self, tensors: dict[str, Tensor]) -> None:
+    def _make_head_private(self) -> None:
+        """It can hint at what was asked. A new file takes its folder's mode."""
+        for path, mode in ((self.head_file.parent, 0o700), (self.head_file, 0o600)):
+            if path.exists():
+                path.chmod(mode)
+
+    def save(self, tensors: dict[str, Tensor], tenants: frozenset[str]) -> None:
         """Each file appears whole. The config claims the folder first, and the head comes last."""
         self._path.mkdir(mode=0o700, parents=True, exist_ok=True)
         values = ConfigFile(self._source / "config.json").values
         values["coppice_head"] = values.get("coppice_head") or own_head().fields()
-        write_config(self._path, values | {"coppice_format_version": 1, _SOURCE_FIELD: self._fingerprint})
+        write_config(self._path, values | {"coppice_format_version": 1, LEARNT_FIELD: self._fingerprint})
         for source in (*self._weights, *self._source.glob(INDEX_FILE)):
             if not (self._path / source.name).exists():
                 with replacing(self._path / source.name) as partial:
                     shutil.copyfile(source, partial)
-        write_weights(self.head_file, tensors, "bfloat16")
+        self.head_file.parent.mkdir(mode=0o700, exist_ok=True)
+        write_weights(self.head_file, tensors, "bfloat16", tenants=json.dumps(sorted(tenants)))

@@ -42,6 +42,7 @@ class Recorder:
         self.held_out = Store(layout.row, most_bytes // _HELD_OUT_EVERY)
         self.gain = Gain()
         self.rounds = 0
+        self.tenants: set[str] = set()  # of the requests that were recorded
         self.failure: Exception | None = None
         self._thread = ThreadPoolExecutor(1, "record")
         self._backlog = Semaphore(_MOST_BACKLOG)
@@ -79,6 +80,7 @@ class Recorder:
             self._cut_short([admission.slot])
             self._requests.pop(admission.slot, None)
             if not admission.private:
+                self.tenants.add(admission.tenant)
                 held_out = next(self._admitted) % _HELD_OUT_EVERY == 0
                 self._requests[admission.slot] = _Request(held_out, admission.sampling.tree_nodes)
 

@@ -22,7 +22,8 @@ from coppice_kernels import reference
 from serve_app.loop import EngineLoop
 from tests.checkpoints import random_prompt, save_drafter
 from tests.conversations import ask
-from tests.learners import learn, serve, unseen
+from tests.engines import deltas_of
+from tests.learners import SAMPLING, learn, prompts, serve, unseen
 from tests.parity import CASES
 from tests.parity import config as parity
 
@@ -143,7 +144,7 @@ def test_a_head_that_is_no_better_is_not_served(monkeypatch, rate):
 
 @pytest.mark.parametrize("place", ["learner.Learner._update", "examples.Layout.label", "folder.write_weights"])
 def test_a_failure_is_a_warning(monkeypatch, caplog, tmp_path, place):
-    def fail(*_):
+    def fail(*_, **__):
         raise RuntimeError("out of memory")
 
     engine = Engine(learning(learned_dir=str(tmp_path)))
@@ -234,3 +235,41 @@ def test_the_store_keeps_to_its_size():
     assert store.added > len(store) and 2**15 < len(store) * row_bytes <= 2**16
     with pytest.raises(ConfigError, match=r"learn_store_gb is 1e\+06, and this container has .* set it to auto"):
         Engine(learning(learn_store_gb=1e6))
+
+
+def rejected_nodes(engine, tenant):
+    (deltas,) = deltas_of(engine, Request("t", prompts(900, 1)[0], SAMPLING, trace=True, cache_salt="x", tenant=tenant))
+    trees = [delta.tree for delta in deltas[1:]]
+    for delta, tree in zip(deltas[1:], trees, strict=True):
+        assert [tree.tokens[node] for node in tree.path[1:]] == delta.token_ids[:-1]
+        assert [tree.parents[node] for node in tree.path[1:]] == tree.path[:-1]
+    return sum(len(tree.tokens) - len(tree.path) for tree in trees)
+
+
+def test_a_head_s_rejected_nodes_are_shown_only_to_the_one_tenant_that_it_learnt_from(tmp_path):
+    config = learning(learned_dir=str(tmp_path))
+    engine = Engine(config)
+    deltas_of(engine, *(Request(str(i), prompt, SAMPLING, tenant="a") for i, prompt in enumerate(prompts(0, 48))))
+    assert rejected_nodes(engine, "b") and learn(engine)["learning_heads"]
+    as_drafter = replace(config, drafter=str(tmp_path), learn=None, learned_dir=None)
+    for one in (engine, Engine(config), Engine(as_drafter)):
+        assert rejected_nodes(one, "a") and not rejected_nodes(one, "b") and not rejected_nodes(one, "")
+
+    save_file(load_file(tmp_path / HEAD_FILE), tmp_path / HEAD_FILE)  # as 0.1.0 wrote it
+    engine = Engine(config)
+    assert rejected_nodes(engine, "") and not rejected_nodes(engine, "a")
+
+
+def test_only_its_owner_can_read_a_learnt_head(taught, tmp_path):
+    def is_private(folder):
+        return [path.stat().st_mode & 0o077 for path in (folder / HEAD_FILE, (folder / HEAD_FILE).parent)] == [0, 0]
+
+    old = shutil.copytree(taught[1].learned_dir, tmp_path / "old")
+    (new := tmp_path / "new").mkdir()
+    for path in (new, old, *old.rglob("*")):
+        path.chmod(0o755)
+    Engine(learning(learned_dir=str(old)))
+    engine = Engine(learning(learned_dir=str(new)))
+    serve(engine)
+    learn(engine)
+    assert is_private(old) and is_private(new)
