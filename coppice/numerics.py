@@ -17,6 +17,7 @@ class Arithmetic:
     prefill_unit = 1  # a prompt is split only at its multiples
     # Whether rows that rounds wrote may stand for a prefill's: in the prefix cache, and after a preemption.
     reuses_output = True
+    mixes_steps = True  # whether trees and spans may share a pass over the weights
 
     def ops(self, ops: Ops, *, prefill: bool) -> Ops:
         return ops
@@ -34,6 +35,7 @@ class Exact(Arithmetic):
 
     prefill_unit = PAGE_SIZE
     reuses_output = False
+    mixes_steps = False
 
     def ops(self, ops: Ops, *, prefill: bool) -> Ops:
         return exact_ops(ops, prefill=prefill)

@@ -117,6 +117,10 @@ class Admitter:
         for sequence, hit in islice(self._candidates(leader), len(self._free_slots)):
             yield len(sequence.tokens) - hit.tokens
 
+    def can_admit(self) -> bool:
+        chosen = self._next(None)
+        return chosen is not None and self._cache.is_ready(chosen[1])
+
     def admit(self, leader: Running | None) -> tuple[Running, Admission] | None:
         chosen = self._next(leader)
         if chosen is None or not self._cache.is_ready(chosen[1]):

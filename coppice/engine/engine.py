@@ -47,7 +47,7 @@ class Engine:
         if pair.target.vision and not self.limits.vision:
             log.warning("%s has no vision tower, or a quantised one, so it serves text alone", pair.config.model)
         warm_prefill(executor)
-        round_seconds = time_rounds(executor, shapes) if len(shapes.choices) > 1 else {}
+        round_seconds = time_rounds(executor, shapes) if len(shapes.choices) > 1 or shapes.riding else {}
         self._sizer = TreeSizer(shapes, round_seconds)
         prefills = time_prefills(executor, shapes)
         self._cache = PrefixCache(pair, executor.size.pages, executor.parts, executor.on_gpu)
@@ -66,8 +66,8 @@ class Engine:
         return bool(len(self._admitter) or self._in_flight or self._cache.busy)
 
     def counts(self) -> dict[str, int]:
-        """Running and waiting requests, free slots, rounds and preemptions so far, and the use of the cache's tiers."""
-        counts = self._admitter.counts() | {"rounds": self._scheduler.rounds} | self._cache.counts()
+        """Running and waiting requests, free slots, totals of steps and preemptions, and the cache's use."""
+        counts = self._admitter.counts() | self._scheduler.counts() | self._cache.counts()
         if self.learns:
             names = ("rounds", "heads", "served_tokens", "plain_tokens")
             counts |= {f"learning_{name}": getattr(self._learning, name) for name in names}

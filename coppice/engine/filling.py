@@ -1,7 +1,7 @@
 """Filling a step: with trees for the sequences that decode, and with spans of prompts."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
 
@@ -48,13 +48,20 @@ class TreeFiller:
         self._null_slot = null_slot
         self.rounds = 0
 
-    def fill(self, step: Filling) -> bool:
-        """Add a round, if any sequence decodes. When pages run out, the newest sequences are preempted."""
+    def can_ride(self) -> bool:
+        """Whether any sequence decodes, and none has asked for a larger tree than those that have graphs with spans."""
+        decoding = self._admitter.decoding
+        if not (decoding and self._shapes.riding):
+            return bool(decoding)
+        return max(one.nodes or 1 for one in decoding) <= self._shapes.riding_shape(len(decoding))[1]
+
+    def fill(self, step: Filling, *, riding: bool = False) -> tuple[int, int] | None:
+        """Add a round, if any sequence decodes, and return its shape. If pages run out, the newest are preempted."""
         while True:
             decoding = self._admitter.decoding
             if not decoding:
-                return False
-            batch, nodes = self._shape(decoding)
+                return None
+            batch, nodes = self._shape(decoding, riding)
             if batch < len(decoding):  # they take turns
                 decoding = sorted(decoding, key=lambda one: one.last_round)[:batch]
             width = self._speculation.path_width(nodes)
@@ -75,10 +82,12 @@ class TreeFiller:
                 one.lease.pages += pages
         for _ in range(len(decoding), batch):
             step.add(TreeSegment(self._null_slot, nodes), None)
-        return True
+        return batch, nodes
 
-    def _shape(self, decoding: list[Running]) -> tuple[int, int]:
+    def _shape(self, decoding: list[Running], riding: bool) -> tuple[int, int]:
         """The batch and the tree size. A request that set a smaller size uses a leading part of its tree."""
+        if riding and self._shapes.riding:
+            return self._shapes.riding_shape(len(decoding))
         wanted = max(one.nodes or 1 for one in decoding)
         if any(one.nodes is None for one in decoding):
             wanted = max(wanted, self._sizer.choose(len(decoding)))
@@ -106,29 +115,37 @@ class SpanFiller:
         self._unit = unit
         self._passed_last = False
 
-    def fill(self, step: Filling, budget: int) -> bool:
-        """Add up to `budget` tokens of prompts, if any are due."""
+    @property
+    def has_work(self) -> bool:
+        return bool(self._admitter.prefilling) or self._admitter.can_admit()
+
+    def fill(self, step: Filling, budget: Callable[[int], int]) -> bool:
+        """Add spans, if any are due. `budget` gives the most tokens for them, from where the first one starts."""
         begun = self._admitter.prefilling
         self._passed_last = bool(begun) and not self._passed_last and self._fill(step, budget, begun[1:], begun[0])
         return self._passed_last or self._fill(step, budget, begun, None)
 
-    def _fill(self, step: Filling, budget: int, begun: list[Running], leader: Running | None) -> bool:
+    def _fill(self, step: Filling, budget: Callable[[int], int], begun: list[Running], leader: Running | None) -> bool:
         """First from the `begun` prompts, then from new ones that may pass the `leader`."""
         queue = deque(begun)
-        count = 0
-        while budget >= self._unit and (one := queue.popleft() if queue else self._admit(step, leader)):
-            span = self._next_span(one, budget // self._unit * self._unit)
-            step.add(span, one)
-            count += 1
-            # A snapshot ends the step, so that whoever waits with the same prefix is admitted after it exists.
-            if span.snapshot:
-                break
-            if count == 1:
-                others = chain((other.tokens_to_prefill for other in queue), self._admitter.upcoming(leader))
-                if self._costs.sooner_apart(_within(chain([len(span.tokens)], others), budget)):
-                    break
-            budget -= len(span.tokens)
-        return count > 0
+
+        def take() -> Running | None:
+            return queue.popleft() if queue else self._admit(step, leader)
+
+        first = take()
+        if first is None:
+            return False
+        left = budget(first.prefilled)
+        span = self._add_span(step, first, left)
+        # A snapshot ends the step, so that whoever waits with the same prefix is admitted after it exists.
+        if span.snapshot:
+            return True
+        others = chain((one.tokens_to_prefill for one in queue), self._admitter.upcoming(leader))
+        if self._costs.sooner_apart(_within(chain([len(span.tokens)], others), left)):
+            return True
+        while not span.snapshot and (left := left - len(span.tokens)) >= self._unit and (one := take()):
+            span = self._add_span(step, one, left)
+        return True
 
     def _admit(self, step: Filling, leader: Running | None) -> Running | None:
         admitted = self._admitter.admit(leader)
@@ -139,9 +156,9 @@ class SpanFiller:
         step.new_pages.append(NewPages(one.slot, 0, list(one.lease.pages)))
         return one
 
-    def _next_span(self, one: Running, most: int) -> Span:
+    def _add_span(self, step: Filling, one: Running, most: int) -> Span:
         start = one.prefilled
-        end = min(start + most, one.prompt_length)
+        end = min(start + most // self._unit * self._unit, one.prompt_length)
         snapshot = None
         cuts = one.lease.cuts
         if cuts and cuts[-1] <= end:
@@ -154,4 +171,6 @@ class SpanFiller:
         one.prefilled = end
         if not one.tokens_to_prefill:
             one.least_owed = one.most_owed = 1
-        return Span(one.slot, start, one.sequence.tokens[start:end], not one.tokens_to_prefill, snapshot)
+        span = Span(one.slot, start, one.sequence.tokens[start:end], not one.tokens_to_prefill, snapshot)
+        step.add(span, one)
+        return span

@@ -1,5 +1,6 @@
 """Continuous batching: planning each step, and recording its result. Integers only."""
 
+from functools import partial
 from typing import NamedTuple
 
 from ..pair import Pair
@@ -30,16 +31,18 @@ class Scheduler:
     ) -> None:
         self._speculation = pair.speculation
         self._step_tokens = pair.capacity.step_tokens
+        self._mixes_steps = pair.numerics.arithmetic.mixes_steps
         self._admitter = admitter
         self._cache = cache
         self._costs = costs
+        self._sizer = sizer
         self._trees = TreeFiller(admitter, cache.pages, pair.speculation, shapes, sizer, pair.capacity.null_slot)
         self._spans = SpanFiller(admitter, cache, costs, pair.numerics.arithmetic.prefill_unit)
         self._prefilled_last = False
+        self._mixed_steps = 0
 
-    @property
-    def rounds(self) -> int:
-        return self._trees.rounds
+    def counts(self) -> dict[str, int]:
+        return {"rounds": self._trees.rounds, "mixed_steps": self._mixed_steps}
 
     def plan(self) -> ScheduledStep | None:
         self._admitter.prepare_next()
@@ -51,18 +54,30 @@ class Scheduler:
         for segment, owner in zip(step.segments, step.owners, strict=True):
             if owner and isinstance(segment, Span):
                 self._cache.keep(owner.lease, owner.prefilled)
-        plan = StepPlan(tuple(step.segments), tuple(step.admissions), tuple(step.new_pages), moves)
+        rows = sum(len(segment.tokens) if isinstance(segment, Span) else segment.nodes for segment in step.segments)
+        unpadded = self._costs.sooner_unpadded(rows)
+        plan = StepPlan(tuple(step.segments), tuple(step.admissions), tuple(step.new_pages), moves, unpadded)
         return ScheduledStep(plan, step.owners)
 
     def _fill(self, step: Filling) -> None:
-        """Prefills and rounds take turns, so that a long prompt stalls other streams for one span at a time."""
-        if self._prefilled_last and self._trees.fill(step):
+        """Trees ride with spans where they can. Otherwise prefills and rounds take turns."""
+        most = self._step_tokens
+        rides = self._mixes_steps and self._trees.can_ride() and self._spans.has_work
+        if rides and (shape := self._trees.fill(step, riding=True)):
+            batch, nodes = shape
+            seconds = self._sizer.seconds(batch, nodes)
+            budget = partial(self._costs.span_beside_trees, most, tree_rows=batch * nodes, round_seconds=seconds)
+            self._mixed_steps += self._spans.fill(step, budget)
             self._prefilled_last = False
-            return
-        budget = self._costs.brief_chunk(self._step_tokens) if self._admitter.decoding else self._step_tokens
-        self._prefilled_last = self._spans.fill(step, budget)
-        if not self._prefilled_last:
-            self._trees.fill(step)
+        elif self._prefilled_last and self._trees.fill(step):
+            self._prefilled_last = False
+        else:
+            streams_wait = bool(self._admitter.decoding)
+            self._prefilled_last = self._spans.fill(
+                step, partial(self._costs.span_between_rounds, most) if streams_wait else lambda _: most
+            )
+            if not self._prefilled_last:
+                self._trees.fill(step)
 
     def record(self, step: ScheduledStep, result: StepResult) -> list[Delta]:
         """Give each sequence its new tokens, and release those that have finished."""

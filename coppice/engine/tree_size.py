@@ -58,6 +58,10 @@ class TreeSizer:
         self._direction = -self._direction
         return sizes[trial]
 
+    def seconds(self, batch: int, nodes: int) -> float:
+        """What such a round takes now, or 0 if rounds were not timed."""
+        return self._cost((batch, nodes)) if self._seconds else 0.0
+
     def _cost(self, shape: tuple[int, int]) -> float:
         return max(self._seconds[shape] + self._extra, self._at_start[shape] / 4)
 

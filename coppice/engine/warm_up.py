@@ -11,11 +11,13 @@ from ..pair import Pair
 from ..request import SamplingParams
 from ..steps.plan import Admission, NewPages, Span, StepPlan
 from ..steps.reports import CacheSize
-from ..workers.shapes import Shapes
+from ..workers.shapes import LAUNCH_BOUND_ROWS, Shapes
 from .executor import Executor
 from .prefill_costs import PrefillCosts
 
 _TIMED_ROUNDS = 3
+_LONGEST_TIMED_EACH = 640  # rows
+_TIMED_CONTEXT = 32_768
 
 
 def _one_token(slot: int, sampling: SamplingParams, seed: int = 0) -> Admission:
@@ -58,29 +60,41 @@ def _time_step(executor: Executor, plan: StepPlan) -> float:
 
 
 def time_prefills(executor: Executor, shapes: Shapes) -> PrefillCosts:
-    config = executor.pair.config
-    if not shapes.prefills or min(config.max_num_seqs, config.max_num_batched_tokens) < 2:
-        return PrefillCosts({}, 0)
+    capacity = executor.pair.capacity
+    if not shapes.prefills:
+        return PrefillCosts(shapes)
 
-    def seconds(*lengths: int) -> float:
+    def seconds(length: int, start: int = 0, unpadded: bool = False) -> float:
+        """Every page is page 0, which `warm_prefill` has filled."""
         plan = StepPlan(
-            admissions=tuple(_one_token(slot, SamplingParams()) for slot in range(len(lengths))),
-            new_pages=tuple(NewPages(slot, 0, [0] * pages_for(length)) for slot, length in enumerate(lengths)),
-            segments=tuple(Span(slot, 0, [0] * length, last=True) for slot, length in enumerate(lengths)),
+            segments=(Span(0, start, [0] * length, last=True),),
+            admissions=(_one_token(0, SamplingParams()),),
+            new_pages=(NewPages(0, 0, [0] * pages_for(start + length)),),
+            unpadded=unpadded,
         )
         return _time_step(executor, plan)
 
-    longest = min(config.max_num_batched_tokens, executor.size.max_model_len)
-    alone = {rows: seconds(min(rows, longest)) for rows in shapes.prefills}
-    return PrefillCosts(alone, min(seconds(1, 1), seconds(1, 1)))
+    longest = min(capacity.step_tokens, executor.size.max_model_len)
+    # The time of long spans lies on a line, so two of them are enough.
+    timed = [rows for rows in shapes.prefills if rows <= _LONGEST_TIMED_EACH or rows == shapes.prefills[-1]]
+    lengths = {rows: min(rows, longest) for rows in timed}
+    alone = {shapes.padded_span(length) or rows: seconds(length) for rows, length in lengths.items()}
+    launching = min(seconds(1, unpadded=True) for _ in range(2))
+
+    rows = max(rows for rows in alone if rows <= LAUNCH_BOUND_ROWS)
+    context = min(executor.size.max_model_len - rows, _TIMED_CONTEXT)
+    if context < _TIMED_CONTEXT // 8:  # too little to tell from noise, or to matter
+        return PrefillCosts(shapes, alone, launching)
+    added = max(seconds(lengths[rows], start=context) - alone[rows], 0)
+    return PrefillCosts(shapes, alone, launching, attending=added / (lengths[rows] * context))
 
 
 def _draw_random_anchors(executor: Executor) -> None:
     """Give every slot a random anchor and no tokens left. Varied text reaches more experts, and costs more."""
-    config = executor.pair.config
+    capacity = executor.pair.capacity
     sampling = SamplingParams(temperature=1e6)
-    for first in range(0, config.max_num_seqs, config.max_num_batched_tokens):
-        slots = range(config.max_num_seqs)[first:][: config.max_num_batched_tokens]
+    for first in range(0, capacity.sequences, capacity.step_tokens):
+        slots = range(capacity.sequences)[first:][: capacity.step_tokens]
         plan = StepPlan(
             admissions=tuple(_one_token(slot, sampling, seed=slot) for slot in slots),
             new_pages=tuple(NewPages(slot, 0, [0]) for slot in slots),

@@ -70,7 +70,7 @@ Segment = TreeSegment | Span
 
 @dataclass(frozen=True)
 class StepPlan:
-    """One pass over the target's weights, or else `moves` alone. Its fields take effect from the last to the first.
+    """One pass over the target's weights, or else `moves` alone. The moves come first, and the segments last.
 
     Trees come before spans. They are all of one size, and trees of the null slot pad them to a batch that has a graph.
     """
@@ -79,6 +79,7 @@ class StepPlan:
     admissions: tuple[Admission, ...] = ()
     new_pages: tuple[NewPages, ...] = ()
     moves: tuple[Move, ...] = ()  # between the cache's tiers
+    unpadded: bool = False  # a lone span is launched kernel by kernel, and not padded to the size of a graph
 
     @classmethod
     def of_trees(cls, slots: Iterable[int], nodes: int) -> "StepPlan":

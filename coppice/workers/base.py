@@ -115,7 +115,7 @@ class Worker(ABC):
         page_table_bytes = self.slot_count * pages_for(longest) * torch.int32.itemsize
         steps = self.step_bytes()
         working = max(steps.eager, steps.graphs)  # a function runs once outside its graph before it is captured
-        return Needs(cache.nbytes - page_bytes + page_table_bytes, steps.graphs + steps.buffers, working, page_bytes)
+        return Needs(cache.nbytes - page_bytes + page_table_bytes, steps.graphs + steps.kept, working, page_bytes)
 
     def memory(self) -> MemoryReport:
         name, spare = spare_memory(self.device, self.pair.config.gpu_memory_utilization)

@@ -13,10 +13,10 @@ Others = TypeVar("Others")
 Input = Tensor | tuple["Input", ...] | None
 
 
-def _tensors(inputs: Input) -> list[Tensor]:
+def tensors_in(inputs: Input) -> list[Tensor]:
     if isinstance(inputs, Tensor):
         return [inputs]
-    return [tensor for part in inputs or () for tensor in _tensors(part)]
+    return [tensor for part in inputs or () for tensor in tensors_in(part)]
 
 
 class Graphs(Generic[Outputs]):
@@ -48,7 +48,7 @@ class Graphs(Generic[Outputs]):
 
         Capturing really runs the function, so the inputs must be such that it changes no live sequence.
         """
-        fixed = _tensors(inputs)
+        fixed = tensors_in(inputs)
         key = tuple(tensor.shape for tensor in fixed)
         if not self._on_gpu or key in self._graphs:
             return
@@ -71,7 +71,7 @@ class Graphs(Generic[Outputs]):
     def __call__(self, *inputs: Input) -> Outputs:
         if not self._on_gpu:
             return self._function(*inputs)
-        tensors = _tensors(inputs)
+        tensors = tensors_in(inputs)
         graph, fixed, outputs = self._graphs[tuple(tensor.shape for tensor in tensors)]
         for buffer, tensor in zip(fixed, tensors, strict=True):
             if tensor is not buffer:

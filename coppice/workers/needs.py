@@ -20,12 +20,13 @@ from .shapes import Shapes
 
 _FLOAT = torch.float32.itemsize  # logits, the residual stream, and a packed product's partial sums
 _WORKSPACE_BYTES = 2**26  # cuBLAS's, and the blocks that hold small tensors; each stream has its own
+_GRAPH_BYTES_A_LAYER = 2**16  # CUDA's own record of a layer's launches in one graph; an estimate
 
 
 class StepBytes(NamedTuple):
     graphs: int  # held for good by CUDA graphs
     eager: int  # the most that a step outside a graph takes: a full chunk of prefill
-    buffers: int = 0  # through which graphs hand on their results
+    kept: int = 0  # by graphs, beyond what any one of them works in
 
 
 class Needs(NamedTuple):
@@ -88,16 +89,17 @@ def target_step_bytes(pair: Pair, device: torch.device, dtype: torch.dtype, shap
     unpacked = packed * _widest_product(spec) * spec.hidden_size * dtype.itemsize
     eager = layers(pair.capacity.step_tokens + shapes.most_rows) + unpacked
 
-    rows = max((shapes.most_rows, *shapes.prefills))
-    graphs = layers(rows) + packed * rows * _widest_product(spec) * _FLOAT
+    rows = shapes.most_graph_rows
+    graphs = layers(rows) + max(unpacked, packed * rows * _widest_product(spec) * _FLOAT)
     if isinstance(pair.numerics.arithmetic, Exact):
-        graphs += unpacked + _exact_attention_bytes(pair, spec, dtype, shapes.most_rows)
+        graphs += _exact_attention_bytes(pair, spec, dtype, shapes.most_rows)
     # The logits and their adjusted copy. Gathering them takes NCCL's buffer, each rank's part, and the parts joined.
     copies = 2 if ranks.size == 1 else 2 + 3 * ranks.size
     graphs += copies * shapes.most_rows * spec.vocab_size * _FLOAT
     # Every graph keeps what it returns.
-    graphs += sum(batch * nodes for batch, nodes in shapes) * spec.hidden_size * dtype.itemsize
-    return StepBytes(graphs, eager)
+    kept = sum(batch * nodes for batch, nodes, *_ in (*shapes, *shapes.with_span())) * spec.hidden_size * dtype.itemsize
+    kept += len(shapes.with_span()) * len(spec.layers) * _GRAPH_BYTES_A_LAYER
+    return StepBytes(graphs, eager, kept)
 
 
 def drafter_step_bytes(pair: Pair, dtype: torch.dtype, *, round_rows: int, absorbed_rows: list[int]) -> StepBytes:
@@ -111,7 +113,7 @@ def drafter_step_bytes(pair: Pair, dtype: torch.dtype, *, round_rows: int, absor
         kv = len(spec.layers) * 2 * attention.kv_heads * attention.head_dim
         return rows * ((2 * spec.hidden_size + kv) * dtype.itemsize + spec.hidden_size * _FLOAT) + _WORKSPACE_BYTES
 
-    rows = pair.capacity.step_tokens
+    rows = pair.capacity.step_tokens + round_rows
     unpacked_projection = _feature_bytes(pair, dtype, spec.hidden_size)
     eager = _feature_bytes(pair, dtype, rows) + absorbing(rows) + unpacked_projection
 

@@ -96,12 +96,12 @@ class TargetWorker(Worker):
     @property
     def feature_rows(self) -> int:
         """The most that a step has: one for each node, and for each token of its spans."""
-        return self.round_rows + max((self.pair.capacity.step_tokens, *self.shapes.prefills))
+        return max(self.round_rows + self.pair.capacity.step_tokens, self.shapes.most_graph_rows)
 
     def step_bytes(self) -> StepBytes:
         steps = target_step_bytes(self.pair, self.device, self.dtype, self.shapes, self.ranks)
         features = bool(self._taps) * (self.feature_rows + self.round_rows) * self.feature_width * torch.int32.itemsize
-        return steps._replace(eager=steps.eager + self.images.working_bytes, buffers=features)
+        return steps._replace(eager=steps.eager + self.images.working_bytes, kept=steps.kept + features)
 
     @torch.no_grad()
     def allocate(self, size: CacheSize) -> None:
@@ -114,11 +114,11 @@ class TargetWorker(Worker):
         if self.device.type == "cuda":
             if self.images.tower:
                 self.images.tower.warm_up()
-            self._capture()
+            self.capture()
             self.release_cached()
 
-    def _capture(self) -> None:
-        """Trees are on the null slot, and spans on slot 0, which its first admission resets."""
+    def capture(self) -> None:
+        """Make every graph. Trees are on the null slot, and spans on slot 0, which its first admission resets."""
 
         def blank_trees(batch: int, nodes: int) -> Trees:
             return Trees(self.slots_on_device((self.null_slot,) * batch), self.blank_trees(batch, nodes))
@@ -126,8 +126,8 @@ class TargetWorker(Worker):
         def blank_span(count: int) -> SpanRows:
             return pack_spans([Span(0, 0, [0], last=False)], self.host_pages, self.cache, count)
 
-        for count in reversed(self.shapes.prefills):
-            self._layers.capture(None, blank_span(count))
+        for batch, nodes, count in self.shapes.with_span():
+            self._layers.capture(blank_trees(batch, nodes) if batch else None, blank_span(count))
         span = blank_span(1)
         for span_ending in self._span_endings.values():
             span_ending.capture(span.spans, span.ends)
@@ -160,7 +160,7 @@ class TargetWorker(Worker):
                 read_trees = queue_trees(trees.tree)
         rows = None
         if spans:
-            rows, verified = self._run_with_spans(trees, spans)
+            rows, verified = self._run_with_spans(trees, plan)
         else:
             verified = self._layers(trees, None)
 
@@ -210,14 +210,15 @@ class TargetWorker(Worker):
             if admission.sampling.logprobs is not None or admission.trace:
                 self._extras[admission.slot] = Extras(admission.sampling.logprobs, admission.trace)
 
-    def _run_with_spans(self, trees: Trees | None, spans: Sequence[Span]) -> tuple[SpanRows, _Verified | None]:
+    def _run_with_spans(self, trees: Trees | None, plan: StepPlan) -> tuple[SpanRows, _Verified | None]:
         """A lone span of text is padded to the size of a graph. Anything else is launched kernel by kernel."""
+        spans = plan.spans
         if snapshot := inner_snapshot(spans[-1]):  # the layers take the copy on from here to the snapshot's position
             self.mover.copy_to_snapshot(spans[-1].slot, snapshot.slot)
         has_images = self.images.has_images(spans)
         graph_rows = None
-        if len(spans) == 1 and not trees and not has_images and not self._scorer.wants(spans):
-            graph_rows = self.shapes.padded_prefill(len(spans[0].tokens))
+        if len(spans) == 1 and not (plan.unpadded or has_images or self._scorer.wants(spans)):
+            graph_rows = self.shapes.padded_span(len(spans[0].tokens), len(plan.tree_slots), plan.nodes)
         shifts = [self.images.shift_before(span) for span in spans]
         rows = pack_spans(spans, self.host_pages, self.cache, graph_rows or 0, shifts)
         if has_images:

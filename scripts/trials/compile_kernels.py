@@ -26,7 +26,7 @@ from coppice import EngineConfig, SamplingParams
 from coppice.bench.forced import LoneRank
 from coppice.engine.warm_up import prefill_plans
 from coppice.pair import resolve
-from coppice.steps.plan import Admission, Span, StepPlan
+from coppice.steps.plan import Admission, Span, StepPlan, TreeSegment
 from coppice.steps.reports import CacheSize
 from coppice.workers.group import Workers
 from coppice_kernels import fused
@@ -126,20 +126,22 @@ def main() -> int:
         workers.drafter.ops = fused
     workers.allocate(size)
 
-    def prefill(*lengths: int) -> None:
+    def prefill(*lengths: int, batch: int = 0, nodes: int = 0) -> None:
         admissions = tuple(Admission(0, SamplingParams(temperature=1, logprobs=1), 0, frozenset(), 1) for _ in lengths)
-        workers.submit(StepPlan(tuple(Span(0, 33, [0] * length, last=True) for length in lengths), admissions))
+        spans = (Span(0, 33, [0] * length, last=True) for length in lengths)
+        workers.submit(StepPlan((*[TreeSegment(0, nodes)] * batch, *spans), admissions))
 
     for plan in prefill_plans(pair, size):
         workers.submit(plan)
         for batch, nodes in workers.target.shapes if len(plan.spans[0].tokens) == 1 else ():  # with each ending
             workers.submit(StepPlan.of_trees((0,) * batch, nodes))
-    for rows in workers.target.shapes.prefills:
-        prefill(rows)
+    for batch, nodes, rows in workers.target.shapes.with_span():
+        prefill(rows, batch=batch, nodes=nodes)
     launch_other_models_kernels()
     at_start = set(compiled)
     for lengths in ([2], [16], [17, 1], [1, 1, 1], [64, 3, 130, 7, 1], [401], [300, 300]):
-        prefill(*lengths)
+        for batch, nodes in ((0, 0), *workers.target.shapes.riding):
+            prefill(*lengths, batch=batch, nodes=nodes)
 
     limit = CARDS[flags.card].shared_bytes
     for name in sorted({kernel.name for kernel in compiled.values()}):

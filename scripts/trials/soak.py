@@ -194,6 +194,7 @@ def soak(flags: argparse.Namespace, folder: Path) -> list[str]:
         "some request was left running": not (health["running"] or health["waiting"]),
         "pages or slots are missing": (health["free_pages"], health["free_slots"]) == (PAGES, SLOTS),
         "nothing was preempted, or found in the prefix cache": health["preemptions"] and hits,
+        "no trees shared a step with a prompt": health["mixed_steps"],
         "a lower tier gave no prefix": all(report["restores"].values()),
         "the disk tier passed its cap": on_disk <= TIER_PAGES["disk"] * page_gib * 2**30,
         "the log does not name one hung rank": len(report["blamed"]) == 1 and " and " not in report["blamed"][0],

@@ -16,6 +16,7 @@ from ...steps.reports import CacheSize, Learning
 from ..base import Features, Worker
 from ..graphs import Graphs
 from ..needs import Needs, StepBytes, drafter_step_bytes
+from ..shapes import LAUNCH_BOUND_ROWS
 from .copier import Copier
 from .texts import Texts
 
@@ -55,7 +56,8 @@ class DrafterWorker(Worker):
         self._padding_place[PLACE.SLOT] = self.null_slot
 
         committed_rows = (batch * pair.speculation.path_width(nodes) for batch, nodes in self.shapes)
-        self._absorbed_rows = sorted({*committed_rows, *self.shapes.prefills})  # each has a graph
+        short_spans = (rows for rows in self.shapes.prefills if rows <= LAUNCH_BOUND_ROWS)
+        self._absorbed_rows = sorted({*committed_rows, *short_spans})  # each has a graph
         self._absorbs = Graphs(self._absorb, device)
         # A graph is found by the shapes of its inputs, so the tree size is given as the length of a tensor.
         self._sizes = {nodes: self.integers(nodes) for nodes in self.shapes.batches}
@@ -104,10 +106,6 @@ class DrafterWorker(Worker):
     def learn(self) -> Learning:
         """One short step towards a better head, if this kind of drafter learns one."""
         return self._progress
-
-    def padded(self, rows: int) -> int:
-        """The rows of the smallest graph that can absorb this many. If none can, the same number."""
-        return next((size for size in self._absorbed_rows if size >= rows), rows)
 
     @torch.no_grad()
     def absorb(self, features: Features) -> None:

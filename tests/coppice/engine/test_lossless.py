@@ -85,6 +85,16 @@ def test_chunked_prefill(hybrid, chunk):
     assert outputs(hybrid.engine(max_num_batched_tokens=chunk), concurrency=4) == opening(hybrid.oracle)
 
 
+@pytest.mark.parametrize("family", ["hybrid", "llama", "moe-hybrid"])
+def test_trees_that_share_steps_with_prompts_accept_whole_blocks(tiny, family):
+    model = tiny(family)
+    engine = oracle_engine(model.config(tree_nodes=24, max_num_batched_tokens=30), texts(model.oracle))
+    done = list(generate(engine, PROMPTS, GREEDY, 5))
+    assert [d.token_ids for d in done] == expected(model.oracle)
+    assert [d.tokens_per_round for d in done] == [[16, 16, 16, 16, 5]] * len(PROMPTS)
+    assert engine.counts()["mixed_steps"] >= 8
+
+
 def test_preemption(hybrid):
     engine = oracle_engine(hybrid.config(num_gpu_blocks_override=4), texts(hybrid.oracle))
     assert outputs(engine, GREEDY, 5) == expected(hybrid.oracle)

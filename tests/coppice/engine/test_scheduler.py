@@ -8,19 +8,28 @@ from coppice import Engine, Request, SamplingParams
 from coppice.engine.prefill_costs import PrefillCosts
 from coppice.engine.tree_size import TreeSizer
 from coppice.pair import resolve
-from coppice.workers.shapes import Shapes
+from coppice.workers.shapes import Shapes, round_shapes
 from tests.simulator import Simulator, next_token
 
 STOP = 0
 
 
+def as_on_gpu(monkeypatch, alone, launching=0.0, attending=0.0, round_seconds=1.0):
+    """The engine gets a GPU's shapes, and these costs in place of timed ones."""
+    engine = "coppice.engine.engine"
+    monkeypatch.setattr(f"{engine}.round_shapes", lambda pair, _: round_shapes(pair, on_gpu=True))
+    monkeypatch.setattr(f"{engine}.time_rounds", lambda _, shapes: dict.fromkeys(shapes, round_seconds))
+    monkeypatch.setattr(f"{engine}.time_prefills", lambda _, shapes: PrefillCosts(shapes, alone, launching, attending))
+
+
 @pytest.mark.parametrize("seed", range(90))
 def test_every_request_gets_its_own_tokens_and_nothing_leaks(tiny, seed, monkeypatch, tmp_path):
     rng = random.Random(seed)
-    monkeypatch.setattr("coppice.engine.engine.time_prefills", lambda *_: PrefillCosts({64: 1, 256: 2}, seed % 7))
+    if seed % 5:
+        as_on_gpu(monkeypatch, {64: 1, 256: 2}, launching=seed % 7, round_seconds=(1 + seed % 4) / 4)
     config = tiny("hybrid" if seed % 2 else "llama").config(
         prefix_snapshots=rng.randint(1, 4),
-        tree_nodes=rng.choice([1, 5, 256]),
+        tree_nodes=rng.choice([1, 5, 256, "auto"]),
         max_num_seqs=rng.randint(1, 12),
         max_num_batched_tokens=rng.choice([7, 64, 999] if seed < 60 else [64, 100, 999]),
         exact=seed >= 60,
@@ -52,6 +61,7 @@ def test_every_request_gets_its_own_tokens_and_nothing_leaks(tiny, seed, monkeyp
         if len(wanted) == 25 and not engine.busy:
             break
     assert got == wanted and cached
+    assert not (config.exact and engine.counts()["mixed_steps"])
     assert (engine.busy, engine.counts()["free_pages"]) == (False, pages)
     for tier, held in (("host", simulator.host), ("disk", simulator.disk)):
         mebibytes = sum(2 if name.startswith("s") else 1 for name in held)
@@ -63,7 +73,7 @@ def test_every_request_gets_its_own_tokens_and_nothing_leaks(tiny, seed, monkeyp
     ("lengths", "steps"), [([5, 9, 40], [1, 1, 1]), ([5, 9, 40, 3], [4]), ([5, 65], [2])], ids=["few", "many", "long"]
 )
 def test_short_prompts_get_a_step_each_while_that_is_sooner(tiny, monkeypatch, lengths, steps):
-    monkeypatch.setattr("coppice.engine.engine.time_prefills", lambda *_: PrefillCosts({32: 1, 64: 2}, 4.5))
+    as_on_gpu(monkeypatch, {32: 1, 64: 2, 128: 4}, launching=4.5)
     config, spans = tiny("llama").config(tree_nodes=4, max_num_seqs=4, max_num_batched_tokens=999), []
     engine = Engine(config, _executor=(simulator := Simulator(resolve(config), 9, 0, random.Random(0))))
     for length in lengths:
@@ -115,13 +125,65 @@ def test_a_prompt_does_not_pass_one_that_is_about_to_compute_its_prefix(tiny):
     assert sum(length for spans in steps for _, length in spans) == 3840 + 1 and steps[2] == [(2, 1)]
 
 
-@pytest.mark.parametrize(("seconds", "chunk"), [(0.01, 1024), (0.15, 128), (9, 64)])
-def test_chunks_are_sized_by_time_only_while_others_decode(tiny, monkeypatch, seconds, chunk):
-    monkeypatch.setattr("coppice.engine.engine.time_prefills", lambda *_: PrefillCosts({64: seconds}, 0))
-    long = ([1] * 2048, 1)
-    assert prefill_steps(tiny("llama"), {0: [long]}, max_num_batched_tokens=1024) == [[(1, 1024)]] * 2
-    beside_a_stream = prefill_steps(tiny("llama"), {0: [([2], 400)], 1: [long]}, max_num_batched_tokens=1024)
-    assert beside_a_stream[1:] == [[(1, chunk)]] * (2048 // chunk)
+LONG = ([1] * 2048, 1)
+MILLISECOND_A_ROW = {32: 0.032, 2048: 2.048}
+
+
+def beside_a_stream(model, **settings):
+    """The lengths of a long prompt's spans."""
+    steps = prefill_steps(model, {0: [([2], 400)], 1: [LONG]}, max_num_batched_tokens=1024, **settings)
+    return [length for ((_, length),) in steps[1:]]
+
+
+def test_a_prompt_that_nobody_waits_for_gets_whole_steps(tiny, monkeypatch):
+    as_on_gpu(monkeypatch, MILLISECOND_A_ROW)
+    assert prefill_steps(tiny("llama"), {0: [LONG]}, max_num_batched_tokens=1024) == [[(1, 1024)]] * 2
+
+
+@pytest.mark.parametrize(("round_seconds", "rows"), [(9, 1028), (0.14, 512), (0.07, 256), (0.001, 256)])
+def test_a_mixed_step_fills_the_largest_graph_that_leaves_streams_their_share(tiny, monkeypatch, round_seconds, rows):
+    """A round of 0.14 s allows 0.667 s, of which 0.108 s go to what its trees do not share with the span."""
+    as_on_gpu(monkeypatch, MILLISECOND_A_ROW, round_seconds=round_seconds)
+    assert beside_a_stream(tiny("llama"))[0] == rows - 4
+
+
+def test_spans_shorten_as_their_context_grows(tiny, monkeypatch):
+    as_on_gpu(monkeypatch, MILLISECOND_A_ROW, attending=1e-6, round_seconds=0.2)
+    assert beside_a_stream(tiny("llama"))[:5] == [508, 380, 252, 252, 252]
+
+
+@pytest.mark.parametrize(("seconds", "chunk"), [(0.01, 1024), (0.35, 256), (9, 128)])
+def test_with_exact_streams_wait_for_spans_of_a_set_time(tiny, monkeypatch, seconds, chunk):
+    as_on_gpu(monkeypatch, {256: seconds})
+    assert beside_a_stream(tiny("llama"), exact=True) == [chunk] * (2048 // chunk)
+
+
+@pytest.mark.parametrize(("asked", "shapes"), [(None, {(4, 32)}), (8, {(4, 32)}), (64, {(0, 0), (3, 64)})])
+def test_every_stream_rides_with_each_span_unless_it_asked_for_a_larger_tree(tiny, monkeypatch, asked, shapes):
+    as_on_gpu(monkeypatch, MILLISECOND_A_ROW, round_seconds=0.1)
+    config = tiny("llama").config(tree_nodes="auto", max_num_seqs=8)
+    engine = Engine(config, _executor=(simulator := Simulator(resolve(config), 200, 0, random.Random(0))))
+    for name in "abc":
+        engine.add(Request(name, [ord(name) % 96], SamplingParams(max_tokens=900, ignore_eos=True, tree_nodes=asked)))
+        engine.step()
+    engine.step()
+    engine.add(Request("long", LONG[0], SamplingParams(max_tokens=1)))
+    seen = set()
+    while "long" not in (served := {delta.request_id for delta in engine.step()}):
+        seen.add((len(simulator.last.tree_slots), simulator.last.nodes))
+        assert served == (set("abc") if simulator.last.nodes else set())
+    assert seen == shapes
+
+
+@pytest.mark.parametrize(("launching", "length", "unpadded"), [(0.1, 600, True), (0.1, 640, False), (0.5, 600, False)])
+def test_a_long_span_is_padded_only_where_launching_would_hold_the_device_up(
+    tiny, monkeypatch, launching, length, unpadded
+):
+    as_on_gpu(monkeypatch, MILLISECOND_A_ROW, launching)
+    config = tiny("llama").config()
+    engine = Engine(config, _executor=(simulator := Simulator(resolve(config), 20, 0, random.Random(0))))
+    engine.add(Request("", [1] * length, SamplingParams(max_tokens=1)))
+    assert engine.step() and simulator.last.unpadded == unpadded
 
 
 def settled_size(costs, gains, believed=None, sizer=None):
