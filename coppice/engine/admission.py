@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
@@ -11,19 +12,26 @@ from coppice_kernels.layouts import pages_for
 from ..capacity import Capacity
 from ..numerics import Arithmetic
 from ..steps.plan import Admission
+from ..vision.files import ImageReader
+from ..vision.spec import VisionSpec
 from .prefixes.cache import PrefixCache
 from .prefixes.search import Hit
 from .sequences import Running, Sequence
 
+_DECODING_THREADS = 2
 
-class _Restore(NamedTuple):
+
+class _Preparing(NamedTuple):
     sequence: Sequence
     pages_after: int  # those that it will need beyond its prefix
 
 
 class Admitter:
-    """Sequences wait, get their prefixes restored, run, and end or are preempted. Steps execute in the order in which
-    they are planned, so a freed slot or page can be given out at once.
+    """Sequences wait, run, and end or are preempted. A freed slot or page can be given out at once, since steps run in
+    the order of their plans.
+
+    A waiting sequence may first need *preparing*, which goes on beside the steps, for one sequence at a time: its
+    prefix is restored to the device, and its images are decoded.
 
     A `leader` is a running sequence in the middle of its prompt. Where one is given, only those that may pass it count.
     """
@@ -34,13 +42,16 @@ class Admitter:
         arithmetic: Arithmetic,
         cache: PrefixCache,
         restored: Callable[[int], set[str] | None],
+        vision: VisionSpec | None,
     ) -> None:
         """`restored` is the executor's."""
         self._capacity = capacity
         self._reuses_output = arithmetic.reuses_output
         self._cache = cache
         self._restored = restored
-        self._restore: _Restore | None = None
+        self._reader = ImageReader(vision) if vision else None
+        self._decoder = ThreadPoolExecutor(_DECODING_THREADS, "decode-image")
+        self._preparing: _Preparing | None = None
         self._free_slots = list(reversed(range(capacity.sequences)))
         self._waiting: OrderedDict[str, Sequence] = OrderedDict()  # by request id
         self.running: dict[str, Running] = {}  # likewise, the oldest first
@@ -73,7 +84,9 @@ class Admitter:
         self._waiting[sequence.request.id] = sequence
 
     def remove(self, request_id: str) -> None:
-        self._waiting.pop(request_id, None)
+        if sequence := self._waiting.pop(request_id, None):
+            for patches in sequence.patches.values():
+                patches.cancel()
         if request_id in self.running:
             self.release(self.running[request_id])
 
@@ -96,21 +109,30 @@ class Admitter:
         self._preemptions += 1
 
     def poll(self) -> None:
-        """Take note if the restore has ended. This never waits."""
+        """Take note if the preparation has ended. This never waits."""
         restorer = self._cache.restorer
         if restorer.number:
             restorer.report(self._restored(restorer.number))
-        if not restorer.number:
-            self._restore = None
+        decoding = self._preparing.sequence.patches.values() if self._preparing else ()
+        if not restorer.number and all(patches.done() for patches in decoding):
+            self._preparing = None
 
     def prepare_next(self) -> None:
-        """Start to restore the prefix of the sequence that is next, if it needs that and no other restore runs."""
-        if self._restore is None and (chosen := self._next(next(iter(self.prefilling), None))):
-            sequence, hit = chosen
-            if not self._cache.is_ready(hit):
-                sequence.reach = sequence.reach or self._cache.reach(sequence.keys, sequence.reusable)
-                self._restore = _Restore(sequence, pages_for(len(sequence.tokens)) - len(hit.pages) + 1)
-                self._cache.restorer.start(hit)
+        """Start to prepare the sequence that is next, if it needs that and no other is being prepared."""
+        chosen = None if self._preparing else self._next(next(iter(self.prefilling), None))
+        if chosen is None or self._is_ready(*chosen):
+            return
+        sequence, hit = chosen
+        self._preparing = _Preparing(sequence, pages_for(len(sequence.tokens)) - len(hit.pages) + 1)
+        for image in sequence.images_to_decode(hit.tokens):
+            assert self._reader
+            sequence.patches[image.start] = self._decoder.submit(self._reader.patches, image)
+        if not self._cache.is_ready(hit):
+            sequence.reach = sequence.reach or self._cache.reach(sequence.keys, sequence.reusable)
+            self._cache.restorer.start(hit)
+
+    def _is_ready(self, sequence: Sequence, hit: Hit) -> bool:
+        return self._cache.is_ready(hit) and not sequence.images_to_decode(hit.tokens)
 
     def upcoming(self, leader: Running | None) -> Iterator[int]:
         """The tokens to prefill of those that could be admitted now, if pages suffice."""
@@ -119,11 +141,11 @@ class Admitter:
 
     def can_admit(self) -> bool:
         chosen = self._next(None)
-        return chosen is not None and self._cache.is_ready(chosen[1])
+        return chosen is not None and self._is_ready(*chosen)
 
     def admit(self, leader: Running | None) -> tuple[Running, Admission] | None:
         chosen = self._next(leader)
-        if chosen is None or not self._cache.is_ready(chosen[1]):
+        if chosen is None or not self._is_ready(*chosen):
             return None
         sequence, hit = chosen
         request = sequence.request
@@ -145,31 +167,33 @@ class Admitter:
             tokens=tuple(sequence.tokens) if needs_tokens else (),
             snapshot=lease.snapshot_slot,
             trace=request.trace,
-            images=tuple(image if image.end > cached else replace(image, file=b"") for image in request.images),
+            images=tuple(replace(image, file=b"") for image in request.images),
             score_prompt=sequence.scores_prompt,
             private=bool(request.cache_salt),
             tenant=request.tenant,
         )
 
     def _next(self, leader: Running | None) -> tuple[Sequence, Hit] | None:
-        """The first candidate, if it fits beside the slot and pages kept for one that is being restored."""
-        if len(self._free_slots) <= bool(self._restore):
+        """The first candidate, if it fits beside the slot and pages kept for one that is being prepared."""
+        if len(self._free_slots) <= bool(self._preparing):
             return None
         for sequence, hit in self._candidates(leader):
             # A page for each running sequence, so that the newcomer is not preempted at once.
-            kept_back = len(self.running) + (self._restore.pages_after if self._restore else 0)
+            kept_back = len(self.running) + (self._preparing.pages_after if self._preparing else 0)
             fits = self._cache.pages_needed(hit, len(sequence.tokens)) + kept_back <= self._cache.pages.free
             return (sequence, hit) if fits else None
         return None
 
     def _candidates(self, leader: Running | None) -> Iterator[tuple[Sequence, Hit]]:
-        """Those near the front, the longest waiting first. During a restore, only those that need none."""
+        """Those near the front, the longest waiting first. While one is prepared, only those that are ready."""
         for sequence in islice(self._waiting.values(), self._capacity.sequences):
-            if self._restore and sequence is self._restore.sequence:  # a long search would hold up the copying threads
+            if (
+                self._preparing and sequence is self._preparing.sequence
+            ):  # a long search would hold up the copying threads
                 continue
             hit = self._cache.look_up(sequence.keys, sequence.reusable)
             if (not leader or self._may_pass(sequence, hit, leader)) and (
-                not self._restore or self._cache.is_ready(hit)
+                not self._preparing or self._is_ready(sequence, hit)
             ):
                 yield sequence, hit
 

@@ -51,7 +51,9 @@ class Engine:
         self._sizer = TreeSizer(shapes, round_seconds)
         prefills = time_prefills(executor, shapes)
         self._cache = PrefixCache(pair, executor.size.pages, executor.parts, executor.on_gpu)
-        self._admitter = Admitter(pair.capacity, pair.numerics.arithmetic, self._cache, executor.restored)
+        self._admitter = Admitter(
+            pair.capacity, pair.numerics.arithmetic, self._cache, executor.restored, self.limits.vision
+        )
         self._scheduler = Scheduler(pair, self._admitter, self._cache, shapes, self._sizer, prefills)
         self._in_flight: deque[tuple[ScheduledStep, PendingResult]] = deque()
         self.learns = pair.speculation.learned_head is not None

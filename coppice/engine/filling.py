@@ -171,6 +171,7 @@ class SpanFiller:
         one.prefilled = end
         if not one.tokens_to_prefill:
             one.least_owed = one.most_owed = 1
-        span = Span(one.slot, start, one.sequence.tokens[start:end], not one.tokens_to_prefill, snapshot)
+        patches = one.sequence.take_patches(start, end)
+        span = Span(one.slot, start, one.sequence.tokens[start:end], not one.tokens_to_prefill, snapshot, patches)
         step.add(span, one)
         return span

@@ -1,10 +1,14 @@
 """A request in the scheduler: as a sequence from its arrival, and as a running one while it has a slot."""
 
+from concurrent.futures import Future
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from coppice_kernels.layouts import PAGE_SIZE, pages_for
 
 from ..request import FinishReason, Logprobs, Request, Reuse
+from ..vision.places import Image
 from .prefixes.cache import Lease
 from .prefixes.keys import Keys
 from .prefixes.search import Hit
@@ -20,6 +24,16 @@ class Sequence:
     stop_tokens: frozenset[int]
     reach: tuple[int, int, int] | None = None  # what `PrefixCache.reach` gave before its prefix was restored
     to_repeat: int = 0  # tokens that were reported, then forgotten, and have not been drawn again yet
+    patches: dict[int, Future[np.ndarray]] = field(default_factory=dict)  # of images to be read, by their starts
+
+    def images_to_decode(self, cached: int) -> list[Image]:
+        return [image for image in self.request.images if image.end > cached and image.start not in self.patches]
+
+    def take_patches(self, start: int, end: int) -> tuple[np.ndarray, ...]:
+        """Of the images that these positions are the first to reach."""
+        reached = (image for image in self.request.images if image.start < end and image.start in self.patches)
+        taken = [(image, self.patches.pop(image.start)) for image in reached]
+        return tuple(patches.result() for image, patches in taken if image.end > start)
 
     @property
     def has_output(self) -> bool:

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from ..request import SamplingParams
 from ..vision.places import Image
 from .moves import Move
@@ -23,7 +25,7 @@ class Admission(NamedTuple):
     tokens: tuple[int, ...] = ()  # all so far, if penalties, a constraint or scoring need them
     snapshot: int | None = None  # the slot that holds the cached prefix's recurrent state
     trace: bool = False
-    images: tuple[Image, ...] = ()  # all of the prompt's, but those within the cached prefix have no file
+    images: tuple[Image, ...] = ()  # all of the prompt's, without their files
     score_prompt: bool = False
     private: bool = False  # no head may learn from it
     tenant: str = ""
@@ -52,6 +54,7 @@ class Span(NamedTuple):
     tokens: list[int]
     last: bool
     snapshot: SpanSnapshot | None = None  # only a step's last span may have one
+    patches: tuple[np.ndarray, ...] = ()  # of each image that it is the first to read from; see `ImageReader.patches`
 
     @property
     def end(self) -> int:

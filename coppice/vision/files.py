@@ -101,7 +101,7 @@ class ImageReader:
             size={"shortest_edge": spec.least_pixels, "longest_edge": spec.most_pixels},
             patch_size=spec.patch_size,
             merge_size=spec.merge_size,
-            temporal_patch_size=spec.frames,
+            temporal_patch_size=1,  # the tower repeats the frame
             **spec.pixel_settings,
         )
         # A client sends every image of a conversation again in each turn, so those that decoded are remembered.
@@ -164,10 +164,19 @@ class ImageReader:
         return prompt, tuple(placed)
 
     def patches(self, image: Image) -> np.ndarray:
-        """[patches, values] float32."""
+        """[patches, channels, pixels] uint8, scaled to its grid. A large photo takes about a second."""
         pixels = np.asarray(_decode(image.file))
-        prepared = self._processor(pixels, input_data_format="channels_last", return_tensors="np")
-        return prepared["pixel_values"]
+        prepared = self._processor(
+            pixels, input_data_format="channels_last", do_rescale=False, do_normalize=False, return_tensors="np"
+        )
+        return prepared["pixel_values"].astype(np.uint8).reshape(-1, pixels.shape[-1], self._spec.patch_size**2)
+
+    def levels(self) -> np.ndarray:
+        """[2, channels] float32: what the tower is given for a byte of 0, and for one of 255."""
+        side = self._spec.token_side
+        pictures = [np.full((side, side, 3), byte, np.uint8) for byte in (0, 255)]
+        prepared = self._processor(pictures, input_data_format="channels_last", do_resize=False, return_tensors="np")
+        return prepared["pixel_values"].reshape(2, -1, 3, self._spec.patch_size**2)[:, 0, :, 0]
 
     def _grid(self, width: int, height: int) -> tuple[int, int]:
         """Rows and columns of tokens."""

@@ -1,5 +1,6 @@
 """transformers' vision tower, filled from our weights."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -37,7 +38,8 @@ class Tower(nn.Module):
         self._spec = spec
         self._device = weights.device
         self._dtype = weights.dtype
-        self._reader = ImageReader(spec)
+        self._black, white = torch.from_numpy(ImageReader(spec).levels())[..., None].to(weights.device)
+        self._level = (white - self._black) / 255
         # The mixtures of experts have the same tower under another name.
         config = Qwen3_5VisionConfig(**{name: value for name, value in spec.tower.items() if name != "model_type"})
         with weights.device:
@@ -56,10 +58,11 @@ class Tower(nn.Module):
         patches = self._spec.most_tokens * self._spec.merge_size**2
         return patches * torch.float32.itemsize * (self._patch_values + 12 * self.model.config.hidden_size)
 
-    def forward(self, image: Image) -> Tensor:
-        """An embedding for each of its tokens."""
-        patches = torch.from_numpy(self._reader.patches(image)).to(self._dtype)
-        return self._encode(upload(self._device, patches), image.rows, image.columns)
+    def forward(self, image: Image, patches: np.ndarray) -> Tensor:
+        """An embedding for each of its tokens, from `ImageReader.patches`."""
+        values = (upload(self._device, torch.tensor(patches)) * self._level + self._black).to(self._dtype)
+        frames = values[:, :, None].expand(-1, -1, self._spec.frames, -1)
+        return self._encode(frames.flatten(1), image.rows, image.columns)
 
     def warm_up(self) -> None:
         """Encode a blank image of the most tokens, which shows at the start whether memory suffices."""

@@ -61,18 +61,19 @@ class ImageEncoder:
         for span in spans:
             rows = embedded[first_row : first_row + len(span.tokens)]
             first_row += len(rows)
+            patches = iter(span.patches)
             for image in self._images[span.slot]:
                 if not _overlaps(image, span):
                     continue
                 whole = self._unfinished.pop(span.slot, None)
                 if whole is None:
-                    whole = self._encode(image, embedded)
+                    whole = self._encode(image, next(patches), embedded)
                 if image.end > span.end:
                     self._unfinished[span.slot] = whole
                 start = max(image.start, span.start)
                 end = min(image.end, span.end)
                 rows[start - span.start : end - span.start] = whole[start - image.start : end - image.start]
 
-    def _encode(self, image: Image, like: Tensor) -> Tensor:
-        own = self.tower(image) if self.tower else like.new_zeros(image.tokens, like.shape[1])
+    def _encode(self, image: Image, patches: np.ndarray, like: Tensor) -> Tensor:
+        own = self.tower(image, patches) if self.tower else like.new_zeros(image.tokens, like.shape[1])
         return self._ranks.sum(own)  # the other ranks add zeros

@@ -4,6 +4,8 @@ import json
 import multiprocessing
 import shutil
 import struct
+import threading
+from concurrent.futures import wait
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -124,13 +126,48 @@ def test_long_paths(seeing, cases):
 
 def test_chunks_cut_through_images_and_each_is_encoded_once(seeing, cases, monkeypatch):
     encoded, forward = [], Tower.forward
-    monkeypatch.setattr(Tower, "forward", lambda tower, image: encoded.append(image) or forward(tower, image))
+    monkeypatch.setattr(Tower, "forward", lambda *given: encoded.append(given[1].digest) or forward(*given))
     engine = seeing.engine(max_num_batched_tokens=37)
     chosen = [cases["three sizes"], cases["starts and ends with one"]]
     check(engine, *chosen)
-    assert encoded == [image for case in chosen for image in case.request.images]
+    assert encoded == [image.digest for case in chosen for image in case.request.images]
     check(engine, chosen[0])
     assert len(encoded) == 5  # a cached image is not encoded again
+
+
+def test_an_image_is_encoded_once_though_a_prompt_with_others_passes_it(seeing, cases, monkeypatch):
+    encoded, forward = [], Tower.forward
+    monkeypatch.setattr(Tower, "forward", lambda *given: encoded.append(given[1].digest) or forward(*given))
+    engine = seeing.engine(max_num_batched_tokens=90, speculation="off")
+    long, short = cases["three sizes"], cases["starts and ends with one"]
+    engine.add(replace(long.request, id="long"))
+    while len(encoded) < 2:  # a span has now ended inside its second image
+        engine.step()
+    engine.add(replace(short.request, id="short"))
+    engine._admitter.prepare_next()
+    wait(engine._admitter._preparing.sequence.patches.values())
+    tokens = {"long": [], "short": []}
+    while engine.busy:
+        for delta in engine.step():
+            tokens[delta.request_id] += delta.token_ids
+    assert tokens == {"long": long.tokens, "short": short.tokens}
+    assert len(encoded) == len(set(encoded)) == 5 and encoded[2] == short.request.images[0].digest
+
+
+def test_streams_and_text_prompts_go_on_while_an_image_is_decoded(seeing, cases, monkeypatch):
+    may_end, patches = threading.Event(), ImageReader.patches
+    monkeypatch.setattr(ImageReader, "patches", lambda *given: may_end.wait(60) and patches(*given))
+    engine = seeing.engine(speculation="off")
+    tokens = {"one": [], "text": []}
+    for name in tokens:
+        engine.add(cases[name].request)
+    while engine.busy:
+        for delta in engine.step():
+            tokens[delta.request_id] += delta.token_ids
+            if delta.request_id == "text" and delta.finish_reason:
+                assert not tokens["one"]
+                may_end.set()
+    assert may_end.is_set() and tokens == {name: cases[name].tokens for name in tokens}
 
 
 def test_other_images_share_only_the_text_before_them(seeing, cases):
@@ -243,7 +280,7 @@ def test_every_shape_gives_the_patches_that_its_grid_promises(reader, mode):
     for size in ((1, 1), (3, 1), (1, 3), (3, 3), (400, 2), (2, 400), (97, 131)):
         file = saved(PIL.Image.new(mode, size))
         image = reader.read(file)
-        assert reader.patches(image).shape == (4 * image.tokens, 96) and reader.measure(file) == image.tokens
+        assert reader.patches(image).shape == (4 * image.tokens, 3, 16) and reader.measure(file) == image.tokens
 
 
 def test_pictures_are_seen_as_a_viewer_shows_them(reader):

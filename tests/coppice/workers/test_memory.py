@@ -30,8 +30,9 @@ def test_the_vision_tower_is_counted_on_the_last_card_and_the_context_still_fits
     # Its other sizes are transformers' defaults.
     config = {"model_type": "qwen3_5", "text_config": text, "vision_config": {"out_hidden_size": 5120}}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    # With steps this long, a prefill and not a graph is the fullest moment, and an image adds to it.
-    settings = THE_27B | {"model": str(tmp_path), "tensor_parallel_size": 2, "max_num_batched_tokens": 8192}
+    settings = THE_27B | {"model": str(tmp_path), "tensor_parallel_size": 2}
+    assert Fit(resolve(EngineConfig(**settings)), [A6000] * 2).tokens == 262144
+    settings["max_num_batched_tokens"] = 8192  # so that the fullest moment is a prefill, to which an image adds
     seeing, blind = (resolve(EngineConfig(**settings, language_model_only=only)) for only in (False, True))
     with_tower, without = (Fit(pair, [A6000] * 2) for pair in (seeing, blind))
 
@@ -39,7 +40,6 @@ def test_the_vision_tower_is_counted_on_the_last_card_and_the_context_still_fits
         return [round((with_tower.total(card, term) - without.total(card, term)) / GIB, 1) for card in range(2)]
 
     assert added("weights") == [0, 0.9] and added("working")[0] <= 0.1 < added("working")[1]
-    assert with_tower.tokens == 262144
     (finding,) = check_vision(seeing, on_gpu=True)
     assert "on GPU 1, the vision tower's weights take 0.9 GiB" in finding.text
     assert not list(check_vision(blind, on_gpu=True))
