@@ -25,6 +25,7 @@ _TAG_ENDS = ("%}", "}}", "#}")
 _GO_TAG = re.compile(r"\{\{-?\s*((if|range|with)\s+)?[.$]\w")  # as in {{ .System }} and {{- range $i, $m := ...
 _QUESTION = {"role": "user", "content": "Is this question kept?"}
 _ANSWER = {"role": "assistant", "content": "This is its answer."}
+_LAST_BLOCK = re.compile(rf"{THINK}(?P<gap>\s*+)({THINK_END}\s*+)?\Z")  # open, or closed and empty
 _REMINDER_TAGS = ("<system-reminder>", "</system-reminder>")  # round what an agent adds in its user's name
 _ATTACHMENTS = re.compile(r"Attached \S+ from tool result:")  # how OpenCode sends a tool's images, in that name too
 # Claude Code starts its system prompt with this line. It changes with each request, so would defeat the cache.
@@ -64,6 +65,7 @@ class Tool:
     description: str | None
     parameters: Schema
     strict: bool = False
+    deferred: bool = False  # it is defined later in the conversation, and not in the template's list
 
     @classmethod
     def from_function(cls, function: dict[str, Any]) -> "Tool":
@@ -121,6 +123,16 @@ def _inline_reasoning_length(answer: Message) -> int:
     stands_alone = end and before[-1:] in ("", "\n") and after[:1] in ("", "\n")
     is_markup = "reasoning_content" not in answer and (before.lstrip().startswith(THINK) or stands_alone)
     return len(before + end) if is_markup else 0
+
+
+def begun_reasoning(message: Message) -> str | None:
+    """For a last message that is to be continued: its text from `<think>` on, if it starts so or is only reasoning."""
+    message = _message_for_template(message)
+    if message["role"] != "assistant" or "tool_calls" in message:
+        return None
+    if "reasoning_content" in message:
+        return None if message["content"] else THINK + message["reasoning_content"]
+    return message["content"].lstrip() if message["content"].lstrip().startswith(THINK) else None
 
 
 def _is_agents_own(text: str) -> bool:
@@ -268,6 +280,15 @@ class ChatRenderer:
         assert block
         return marked | {"content": block[1] + self._as_answered(block[2]) + block[3] + marked["content"]}
 
+    def _with_begun_reasoning(self, prompt: str, message: Message, begun: str) -> str:
+        """Templates close the block of every message, or open one of their own, so it is written here."""
+        block = _LAST_BLOCK.search(prompt)
+        start = prompt[: block.start()] if block else prompt
+        if not message.get("content"):
+            gap = block["gap"][:1] if block else "\n"
+            return start + THINK + gap + self._as_answered(begun.removeprefix(THINK))
+        return start + self._marked({"role": "assistant", "content": begun})["content"]
+
     def render(
         self,
         messages: Sequence[Message],
@@ -282,6 +303,9 @@ class ChatRenderer:
         taken = {"messages", "conversations", *signature(self._tokenizer.apply_chat_template).parameters}
         if reserved := sorted(taken.intersection(variables)):
             raise RequestError("chat_template_kwargs", f"{reserved[0]} is not a template variable; leave it out")
+        if ending == "continue" and (begun := begun_reasoning(messages[-1])):
+            return self._with_begun_reasoning(self.render(messages[:-1], tools, variables), messages[-1], begun)
+        tools = [tool for tool in tools if not tool.deferred] or tools  # with none, a template teaches no calls
         try:
             return self._tokenizer.apply_chat_template(
                 list(map(self._marked, self.arranged(messages))),

@@ -1,6 +1,6 @@
-"""The real Codex, Claude Code and OpenCode, each through a tool loop against the HTTP app and a scripted model.
+"""The real Codex, Claude Code, OpenCode and AI SDK, each through a tool loop against the HTTP app and a scripted model.
 
-    npm install --prefix /tmp/agents @openai/codex @anthropic-ai/claude-code opencode-ai
+    npm install --prefix /tmp/agents @openai/codex @anthropic-ai/claude-code opencode-ai ai @ai-sdk/openai zod
     python -m scripts.trials.agents /tmp/agents/node_modules/.bin [--chat-template FILE] [--only codex]
 
 It moves itself into a network namespace that has loopback alone, and gives each client an empty home and a dummy key.
@@ -11,7 +11,6 @@ import argparse
 import base64
 import json
 import os
-import shutil
 import socket
 import subprocess
 import sys
@@ -59,6 +58,27 @@ for line in sys.stdin:
     }
     if "id" in asked:
         print(json.dumps({"jsonrpc": "2.0", "id": asked["id"], "result": results.get(asked["method"], {})}), flush=True)
+"""
+PDF = """%PDF-1.4
+1 0 obj <</Type /Catalog /Pages 2 0 R>> endobj
+2 0 obj <</Type /Pages /Kids [3 0 R] /Count 1>> endobj
+3 0 obj <</Type /Page /Parent 2 0 R /MediaBox [0 0 99 99]>> endobj
+trailer <</Root 1 0 R>>
+%%EOF
+"""
+# With its defaults, which send earlier reasoning and text as references to what the server has stored.
+AI_SDK_PROGRAM = """
+import { createOpenAI } from "@ai-sdk/openai";
+import { stepCountIs, streamText, tool } from "ai";
+import { z } from "zod";
+const [baseURL, prompt] = process.argv.slice(2);
+const model = createOpenAI({ baseURL, apiKey: process.env.COPPICE_API_KEY })("qwen");
+const total = tool({
+  inputSchema: z.object({ prices: z.record(z.string(), z.number()) }),
+  strict: true,
+  execute: async ({ prices }) => `sum-${Object.values(prices).reduce((a, b) => a + b)}`,
+});
+console.log(await streamText({ model, prompt, tools: { total }, stopWhen: stepCountIs(9) }).text);
 """
 Step = tuple[str, dict[str, Any], str]  # a tool, its arguments, and what the next prompt must hold
 
@@ -115,6 +135,7 @@ class Home:
 
     def __init__(self, path: Path, programs: Path) -> None:
         self.path = path
+        self.packages = programs.parent
         self._search_path = f"{programs}:{os.environ['PATH']}"
         self.picture = str(path / "picture.png")
         path.mkdir()
@@ -178,6 +199,7 @@ def claude(home: Home, model: Model) -> None:
         [
             ("Bash", {"command": SUM}, "sum-42"),
             ("Read", {"file_path": home.picture}, UNSEEN_IMAGE),
+            ("Read", {"file_path": home.write("paper.pdf", PDF)}, "a part of type 'document'"),
             ("Agent", errand | {"run_in_background": False}, "A plain answer."),
         ]
     )
@@ -210,7 +232,19 @@ def opencode(home: Home, model: Model) -> None:
     model.check_loop(home.run("opencode", "run", TASK, OPENCODE_DISABLE_MODELS_FETCH="1"))
 
 
-TRIALS: dict[str, Callable[[Home, Model], None]] = {"codex": codex, "claude": claude, "opencode": opencode}
+def ai_sdk(home: Home, model: Model) -> None:
+    (home.path / "node_modules").symlink_to(home.packages)
+    model.plan([("total", {"prices": {"a": 40, "b": 2}}, "sum-42"), ("total", {"prices": {"c": 7}}, "sum-7")])
+    model.check_loop(home.run("node", home.write("loop.mjs", AI_SDK_PROGRAM), f"{URL}/v1", TASK))
+
+
+# Each client's trial, and its package.
+TRIALS: dict[str, tuple[Callable[[Home, Model], None], str]] = {
+    "codex": (codex, "@openai/codex"),
+    "claude": (claude, "@anthropic-ai/claude-code"),
+    "opencode": (opencode, "opencode-ai"),
+    "ai-sdk": (ai_sdk, "ai"),
+}
 
 
 def isolate() -> None:
@@ -242,7 +276,8 @@ def main() -> int:
     parser.add_argument("--chat-template", default=str(TEMPLATES["xml"]), help="one with calls of the XML form")
     parser.add_argument("--only", choices=list(TRIALS), nargs="+", default=list(TRIALS))
     arguments = parser.parse_args()
-    if missing := [name for name in arguments.only if not shutil.which(name, path=arguments.programs)]:
+    packages = {name: arguments.programs.resolve().parent / TRIALS[name][1] / "package.json" for name in arguments.only}
+    if missing := [name for name, file in packages.items() if not file.exists()]:
         parser.error(f"{arguments.programs} has no {missing[0]}; install it with npm, as --help shows")
     isolate()
     failures = 0
@@ -251,8 +286,8 @@ def main() -> int:
         for name in arguments.only:
             home = Home(Path(folder, name), arguments.programs.resolve())
             try:
-                TRIALS[name](home, model)
-                print(f"passed: {name} {home.run(name, '--version').splitlines()[0]}", flush=True)
+                TRIALS[name][0](home, model)
+                print(f"passed: {name} {json.loads(packages[name].read_text())['version']}", flush=True)
             except (AssertionError, subprocess.TimeoutExpired) as error:
                 print(f"FAILED: {name}: {error}", flush=True)
                 failures += 1

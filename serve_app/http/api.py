@@ -33,10 +33,9 @@ from .dialects.tokens import DetokenizeBody, TokenizeBody
 from .door import SOCKET_BYTES, HeldReply, Intake, Places, while_connected
 from .errors import ApiError
 from .keys import Keys
-from .limits import BoundedTokenizer
+from .limits import MOST_BODY_BYTES, BoundedTokenizer
 from .metrics import Metrics
 
-MOST_BODY_BYTES = 32 * 2**20
 _HEALTH_SECONDS = 10
 _PAGE_POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:"

@@ -2,8 +2,15 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from .errors import ApiError
+from .store import MOST_STORED_BYTES, ResponseStore
+
+
+class Tenant(NamedTuple):
+    name: str  # a digest of its key, or "" on a server that has none
+    responses: ResponseStore
 
 
 def _digest(key: bytes) -> str:
@@ -13,16 +20,17 @@ def _digest(key: bytes) -> str:
 class Keys:
     def __init__(self, keys: Sequence[str]) -> None:
         # Only digests are compared, so the time taken says nothing of a key.
-        self._tenants = {_digest(key.encode()) for key in keys}
+        names = {_digest(key.encode()) for key in keys} or {""}
+        self._tenants = {name: Tenant(name, ResponseStore(MOST_STORED_BYTES // len(names))) for name in names}
 
-    def tenant(self, headers: Mapping[str, str]) -> str:
-        """Whose request this is. It is "" on a server that has no key, whatever was sent."""
-        if not self._tenants:
-            return ""
+    def tenant(self, headers: Mapping[str, str]) -> Tenant:
+        """Whose request this is. A server with no key has one tenant, whatever is sent."""
+        if "" in self._tenants:
+            return self._tenants[""]
         scheme, _, token = headers.get("authorization", "").partition(" ")
         for key in (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
             # Headers are decoded as Latin-1, so this gives back the bytes that were sent.
-            if (tenant := _digest(key.encode("latin-1"))) in self._tenants:
+            if tenant := self._tenants.get(_digest(key.encode("latin-1"))):
                 return tenant
         message = "send the server's API key as `Authorization: Bearer KEY` or `x-api-key`"
         raise ApiError(401, message, code="invalid_api_key")

@@ -10,6 +10,7 @@ from coppice.text.tokenizer import Tokenizer
 
 from .errors import ApiError
 
+MOST_BODY_BYTES = 32 * 2**20
 MOST_DEPTH = 200  # pydantic's own limit, so that it is the same for JSON within a string
 MOST_CONTAINERS = 100_000
 MOST_STRINGS = 500_000  # keys included

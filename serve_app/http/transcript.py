@@ -18,6 +18,7 @@ class Transcript:
         self._decode = tokenizer.decoder(prompt.tags)
         self._quotations = Quotations({token: tag for tag in prompt.tags if (token := tokenizer.added_id(tag))})
         self._min_tokens = min_tokens
+        self._hides_reasoning = prompt.hides_reasoning
         self._stops = Stops(stops) if stops else None
         self._parser = prompt.parser(before_stop=self._before_stop)
         self.tokens = 0
@@ -51,7 +52,7 @@ class Transcript:
                 break
         if reason:
             self._end(reason)
-        pieces = parser.pieces
+        pieces = [piece for piece in parser.pieces if piece.kind != "reasoning" or not self._hides_reasoning]
         parser.pieces = []
         return _joined(pieces) if len(pieces) > 1 else pieces
 

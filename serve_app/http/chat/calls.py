@@ -9,7 +9,7 @@ from coppice.text.chat import Tool
 
 from .conversation import CALL, CALL_END
 from .reader import Reader, Reading
-from .values import Values
+from .values import Options, Values
 
 FUNCTION = "<function="
 FUNCTION_END = "</function>"
@@ -83,6 +83,17 @@ class Calls:
         separator = ", " if self._keys else ""
         self._write(f"{separator}{json.dumps(key, ensure_ascii=False)}: ")
         self._keys.add(key)
+
+    @property
+    def _required(self) -> list[str]:
+        required = self._tool.parameters.get("required")
+        return list(map(str, required)) if isinstance(required, list) else []
+
+    def _write_blank(self, key: str, options: Options) -> None:
+        """An argument that was left empty, though its schema allows no empty string."""
+        if text := self._values.from_blank(options, key in self._required):
+            self._write_key(key)
+            self._write(text)
 
     def _tail(self) -> Reading[str]:
         """The rest of a closing tag, after its stem."""

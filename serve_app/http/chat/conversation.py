@@ -1,9 +1,9 @@
 """A chat as every API's adapter hands it over."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from coppice.text.chat import Ending, Message, Schema, Tool
+from coppice.text.chat import Ending, Message, Tool
 from coppice.text.controls import ANSWER_TAGS
 
 TAGS = ANSWER_TAGS
@@ -11,14 +11,19 @@ THINK, THINK_END, CALL, CALL_END = TAGS
 ToolForm = Literal["xml", "json"]
 
 
+class AnswerForm(NamedTuple):
+    rule: str  # in llguidance's Lark syntax
+    field: str  # the request's field to name if it cannot be enforced
+
+
 @dataclass(frozen=True, kw_only=True)
 class Conversation:
     messages: list[Message]
     tools: list[Tool] = field(default_factory=list)
     tool_choice: Literal["auto", "none", "required"] = "auto"
-    named_tool: str | None = None  # the one that is required
+    allowed_tools: frozenset[str] | None = None  # the names of those that may be called; by default all
     parallel_calls: bool = True
-    schema: Schema | None = None  # of the answer
+    answer_form: AnswerForm | None = None
     variables: dict[str, Any] = field(default_factory=dict)
     thinking: bool | None = None  # None leaves it to the effort, and then to the template
     effort: str | None = None

@@ -14,25 +14,25 @@ from coppice.text.chat import Schema, Tool
 from .calls import FUNCTION, FUNCTION_END, PARAMETER, PARAMETER_END
 from .conversation import CALL, CALL_END, ToolForm
 from .parameters import branches, properties
+from .schemas import enforceable
 
-_ANSWER_LAYOUT = {"whitespace_pattern": r"[ \t]|\n[ \t]{0,40}"}  # bounded, so that a model cannot idle in it
 _CALL_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _ANY = "/(?s:.*)/"
 _DEFINITION = re.compile(r"#/(\$defs|definitions)/([^/~%]+)(?:/|$)")  # with no escapes in its name
 _MOST_WRITTEN = 4 * MOST_GRAMMAR_CHARACTERS  # rules that repeat are written each time, and kept once
 
 
-def _quoted(text: str) -> str:
+def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def _json(schema: Schema, options: dict[str, Any]) -> str:
-    return f"%json {json.dumps(schema | {'x-guidance': options})}"
+def json_rule(schema: Schema, options: dict[str, Any]) -> str:
+    return f"%json {json.dumps(enforceable(schema) | {'x-guidance': options})}"
 
 
 def _without(*marks: str) -> str:
     """Any text that holds none of the marks."""
-    return f"{_ANY} & ~({_ANY} ({' | '.join(map(_quoted, marks))}) {_ANY})"
+    return f"{_ANY} & ~({_ANY} ({' | '.join(map(quoted, marks))}) {_ANY})"
 
 
 def _rerooted(value: Any) -> Any:
@@ -81,7 +81,7 @@ def _standing_alone(root: Schema, part: Schema) -> Schema:
 def _raw_string(schema: Schema) -> str:
     """A string as the XML form writes it, with no quotes or escapes."""
     if isinstance(schema.get("enum"), list):
-        return " | ".join(map(_quoted, schema["enum"]))
+        return " | ".join(map(quoted, schema["enum"]))
     terms = ["RAW"]
     if "minLength" in schema or "maxLength" in schema:
         least = schema["minLength"] if type(schema.get("minLength")) is int else 0
@@ -117,10 +117,10 @@ class Grammar:
     def _tag(self, text: str) -> str:
         """llguidance matches an added token only by its id, never by its text."""
         token = self._added_id(text)
-        return _quoted(text) if token is None else f"<[{token}]>"
+        return quoted(text) if token is None else f"<[{token}]>"
 
-    def answer(self, schema: Schema) -> str:
-        return self._rule(_json(schema, _ANSWER_LAYOUT))
+    def answer(self, rule: str) -> str:
+        return self._rule(rule)
 
     def calls(self, form: ToolForm, tools: Sequence[Tool], several: bool, after_text: bool = False) -> str:
         """A call, or `several`. With `after_text`, any text comes first and the calls are optional."""
@@ -138,9 +138,9 @@ class Grammar:
     def _json_call(self, tool: Tool) -> str:
         closed = {"additionalProperties": False} if "properties" in tool.parameters else {}
         schema = {"type": "object"} | closed | tool.parameters
-        arguments = self._rule(_json(schema, _CALL_LAYOUT | {"lenient": not tool.strict}))
-        head = f'\n{{"name": {_quoted(tool.name)}, "arguments": '
-        return f'{_quoted(head)} {arguments} "}}\\n"'
+        arguments = self._rule(json_rule(schema, _CALL_LAYOUT | {"lenient": not tool.strict}))
+        head = f'\n{{"name": {quoted(tool.name)}, "arguments": '
+        return f'{quoted(head)} {arguments} "}}\\n"'
 
     def _xml_call(self, tool: Tool) -> str:
         shapes = []
@@ -153,13 +153,13 @@ class Grammar:
                 self._xml_parameter(tool, key, declared.get(key)) + ("" if key in required else "?")
                 for key in dict.fromkeys([*declared, *required])
             ]
-            shapes.append(" ".join([*items, _quoted(FUNCTION_END + "\n")]))
+            shapes.append(" ".join([*items, quoted(FUNCTION_END + "\n")]))
         head = f"\n{FUNCTION}{tool.name}>\n"
-        return f"{_quoted(head)} ({' | '.join(shapes)})"
+        return f"{quoted(head)} ({' | '.join(shapes)})"
 
     def _xml_parameter(self, tool: Tool, key: str, schema: Any) -> str:
-        head = _quoted(f"{PARAMETER}{key}>\n")
-        end = _quoted(f"\n{PARAMETER_END}\n")
+        head = quoted(f"{PARAMETER}{key}>\n")
+        end = quoted(f"\n{PARAMETER_END}\n")
         found = list(branches(tool.parameters, schema))
         strings = [_raw_string(branch) for branch in found if branch.get("type", "string") == "string"]
         # A value and its closing tag are one lexeme, as the lexer would otherwise run past the value's end.
@@ -168,7 +168,7 @@ class Grammar:
         if not takes_any_text:
             options = _CALL_LAYOUT | {"lenient": not tool.strict}
             others = (branch for branch in found if branch.get("type", "string") != "string")
-            values += [f"{self._rule(_json(_standing_alone(tool.parameters, b), options))} {end}" for b in others]
+            values += [f"{self._rule(json_rule(_standing_alone(tool.parameters, b), options))} {end}" for b in others]
         return self._rule(f"{head} ({' | '.join(values)})")
 
     def text(self, alternatives: Sequence[str], after_reasoning: bool = False) -> str:

@@ -67,14 +67,18 @@ class JsonCalls(Calls):
 
     def _argument(self, key: str) -> Reading[bool]:
         """A string is passed on as it arrives. Any other value is held, since its type depends on all of it."""
-        self._write_key(key)
         options = self._values.member(self._values.shapes, key)
         if types(options) & {"string", "any"} and (yield from self._reader.peek()) in _QUOTES:
+            self._write_key(key)
             return (yield from self._value(self._write))
         pieces: list[str] = []
         has_ended = yield from self._value(pieces.append)
         text = "".join(pieces)
-        self._write(self._values.from_literal(text, options) if has_ended else text)
+        if has_ended and text.startswith('"') and not text[1:-1].strip():
+            self._write_blank(key, options)
+        else:
+            self._write_key(key)
+            self._write(self._values.from_literal(text, options) if has_ended else text)
         return has_ended
 
     def _arguments(self) -> Reading[bool]:

@@ -20,7 +20,7 @@ _TYPES = {
 _MOST_BRANCHES = 1000
 
 
-def _referred(root: Schema, reference: str) -> Schema | None:
+def referred(root: Schema, reference: str) -> Schema | None:
     """The part of `root` that a `$ref` points to. The registry holds `root` alone, and has no way to fetch more."""
     resolver = Registry().with_resource("", Resource.opaque(root)).resolver()
     try:
@@ -38,8 +38,8 @@ def _merged(root: Schema, parts: list[Any], visit: Callable[[Any], None]) -> Sch
             continue
         visit(part)
         visit(merged)
-        referred = _referred(root, str(part["$ref"])) if "$ref" in part else None
-        for key, value in ((referred or {}) | part).items():
+        found = referred(root, str(part["$ref"])) if "$ref" in part else None
+        for key, value in ((found or {}) | part).items():
             match key, merged.get(key), value:
                 case "properties", dict(before), dict():
                     merged[key] = before | value
@@ -58,7 +58,7 @@ def branches(root: Schema, schema: Any, visit: Callable[[Any], None] = lambda _:
             return
         visit(waiting[-1])
         match schema := waiting.pop():
-            case {"$ref": str(reference), **rest} if (found := _referred(root, reference)) is not None:
+            case {"$ref": str(reference), **rest} if (found := referred(root, reference)) is not None:
                 waiting.append(found | rest)
             case {"allOf": list(parts), **rest}:
                 waiting.append(_merged(root, [*parts, rest], visit))

@@ -13,7 +13,8 @@ from .markdown import Markdown
 from .reader import Reader, Reading
 from .xml_calls import XmlCalls
 
-Start = Literal["reasoning", "either", "answer"]  # either: the model may open a reasoning block itself
+# Where the output begins. With `either`, the model may open a reasoning block itself.
+Start = Literal["reasoning", "mid-reasoning", "either", "answer"]
 _FORMS: dict[ToolForm, type[Calls]] = {"xml": XmlCalls, "json": JsonCalls}
 _LINE_BREAKS = re.compile(r"[\r\n]*")
 
@@ -41,10 +42,10 @@ class Parser:
         self._doubted: list[Piece] | None = None  # the pieces of a call that may yet prove to be talk
         self._openers = self._calls.OPENERS if tools else ()
         self._space: list[str] = []  # held, as it is dropped at the end of reasoning and around calls
-        self._last: str | None = None  # the kind of the last piece of reasoning or text
+        self._last = "reasoning" if start == "mid-reasoning" else None  # the kind of the last reasoning or text
         self._broken = False  # some call's arguments never ended
         self.pieces: list[Piece] = []
-        self.thinking = start == "reasoning"
+        self.thinking = start in ("reasoning", "mid-reasoning")
         self.done = False  # any further text would be dropped
         self._reading = self._read(start)
 
@@ -90,7 +91,7 @@ class Parser:
 
     def _read(self, start: Start) -> Reading[None]:
         reader = self._reader
-        if start != "answer":
+        if start in ("reasoning", "either"):
             self._say((yield from reader.span()))
             if (yield from reader.take(THINK)):
                 self.thinking = True

@@ -9,7 +9,7 @@ from typing import Any
 
 from coppice import RequestError
 from coppice.grammar.constraint import CallMarks
-from coppice.text.chat import Message, Tool, without_images
+from coppice.text.chat import Message, Tool, begun_reasoning
 from coppice.text.results import in_order_of_calls
 from coppice.text.tokenizer import Tokenizer
 from coppice.vision.places import Image
@@ -47,6 +47,7 @@ class Prompt:
     banned: int | None = None  # a token that the output may not hold
     parser: Callable[..., Parser] = _ALL_TEXT  # it still takes `before_stop`
     tags: tuple[str, ...] = ()  # the markup that the parser reads
+    hides_reasoning: bool = False  # from the reply
     images: tuple[Image, ...] = ()
     scored: bool = False  # its own tokens get log-probabilities
     answered: bool = True  # false if scores are all that is wanted
@@ -101,9 +102,11 @@ class Template:
             )
         if len({tool.name for tool in chat.tools}) < len(chat.tools):
             raise RequestError("tools", "two have the same name; give each its own")
-        tools = [tool for tool in chat.tools if chat.named_tool in (None, tool.name)]
+        if lacking := sorted((chat.allowed_tools or set()) - {tool.name for tool in chat.tools}):
+            raise RequestError("tool_choice", f"names {lacking[0]:.256}; add that tool to tools")
+        tools = [tool for tool in chat.tools if chat.allowed_tools is None or tool.name in chat.allowed_tools]
         if chat.tool_choice == "required" and not tools:
-            raise RequestError("tool_choice", f"asks for {chat.named_tool or 'a call'}; add that tool to tools")
+            raise RequestError("tool_choice", "asks for a call; add a tool to tools")
         return tools
 
     def _render(self, chat: Conversation) -> str:
@@ -133,25 +136,28 @@ class Template:
 
     def _start(self, chat: Conversation, header: str) -> Start:
         """Whether the output begins inside a reasoning block, after one, or may open one itself."""
-        continues = chat.ending == "continue"
-        written = without_images(chat.messages[-1]["content"]) if continues else header
-        if written.rfind(THINK) > written.rfind(THINK_END):
+        if chat.ending == "continue":
+            begun = begun_reasoning(chat.messages[-1])
+            if begun is None or THINK_END in begun:
+                return "answer"
+            return "mid-reasoning" if begun.removeprefix(THINK).strip() else "reasoning"
+        if header.rfind(THINK) > header.rfind(THINK_END):
             return "reasoning"
-        reasoning_is_over = continues or THINK_END in written
+        reasoning_is_over = THINK_END in header
         model_reasons = THINK_END in self._source
         return "either" if model_reasons and not reasoning_is_over else "answer"
 
     def _alternatives(
-        self, grammar: Grammar, chat: Conversation, form: ToolForm | None, tools: list[Tool], several: bool
+        self, grammar: Grammar, chat: Conversation, form: ToolForm | None, tools: list[Tool]
     ) -> list[str]:
         """The forms that the answer may take, as expressions of `grammar`; none, if it is free."""
         alternatives = []
-        if chat.schema is not None and chat.tool_choice != "required":
-            alternatives.append(grammar.answer(chat.schema))
+        if chat.answer_form and chat.tool_choice != "required":
+            alternatives.append(grammar.answer(chat.answer_form.rule))
         may_write_text = chat.tool_choice == "auto" and not alternatives
-        calls_are_free = may_write_text and not any(tool.strict for tool in tools)
+        calls_are_free = may_write_text and len(tools) == len(chat.tools) and not any(tool.strict for tool in tools)
         if form and tools and not calls_are_free:
-            alternatives.append(grammar.calls(form, tools, several, after_text=may_write_text))
+            alternatives.append(grammar.calls(form, tools, chat.parallel_calls, after_text=may_write_text))
         return alternatives
 
     def _thinking_budget(self, chat: Conversation) -> int | None:
@@ -185,37 +191,35 @@ class Template:
         tools = self._callable(chat, form)
         calls_are_forbidden = bool(chat.tools) and not tools
         chat = replace(chat, variables=variables, tools=chat.tools if form else [])
-        several_calls = chat.parallel_calls and not chat.named_tool
         history, header = self._history_and_header(chat)
         grammar = Grammar(self.tokenizer.added_id)
-        alternatives = self._alternatives(grammar, chat, form, tools, several_calls)
-        if alternatives and chat.ending == "continue":
+        alternatives = self._alternatives(grammar, chat, form, tools)
+        start = self._start(chat, header)
+        if alternatives and chat.ending == "continue" and start == "answer":
             raise RequestError("messages", "an answer with a required form cannot be continued; end on a user's turn")
 
-        start = self._start(chat, header)
         budget = self._thinking_budget(chat)
         # For a grammar or a budget the engine must know that reasoning comes first, so the block is opened here.
         is_constrained = bool(alternatives) or budget is not None
         if start == "either" and is_constrained and "enable_thinking" in self._source:
             start = "reasoning"
             header += f"{THINK}\n"
-        thinks = start == "reasoning"
+        thinks = start in ("reasoning", "mid-reasoning")
 
         text = history + header
         token_ids = self.tokenizer.encode_rendered(text)
         turn = self._since_user_spoke(chat, text)
-        grammar_is_for_tools = chat.schema is None or chat.tool_choice == "required"
         is_all_text = not tools and start == "answer"
         return Prompt(
             token_ids,
             stable_tokens=self._tokens_before(header, token_ids),
             turn_start=0 if turn is None else self._tokens_before(turn, token_ids),
             grammar=grammar.text(alternatives, thinks) if alternatives else None,
-            grammar_field="tools" if grammar_is_for_tools else "response_format",
+            grammar_field=chat.answer_form.field if chat.answer_form and chat.tool_choice != "required" else "tools",
             reasoning_end=THINK_END if thinks else None,
             thinking_budget=budget if thinks else None,
             banned=self.tokenizer.added_id(CALL) if calls_are_forbidden else None,
             call_marks=CallMarks(CALL, FUNCTION if form == "xml" else "{", CALL_END) if thinks and tools else None,
-            parser=partial(Parser, start, form or "json", tools, not several_calls),
+            parser=partial(Parser, start, form or "json", tools, not chat.parallel_calls),
             tags=() if is_all_text else TAGS,
         )

@@ -24,6 +24,14 @@ def _allows(options: Options, kind: str) -> bool:
     return kind in allowed or "any" in allowed or (kind == "integer" and "number" in allowed)
 
 
+def allows_empty_string(options: Options) -> bool:
+    def allows(option: Schema) -> bool:
+        listed = option.get("enum")
+        return (not isinstance(listed, list) or "" in listed) and not option.get("minLength")
+
+    return any(option.get("type", "string") == "string" and allows(option) for option in options)
+
+
 def _of_type(options: Options, kind: str) -> Options:
     return [option for option in options if option.get("type", kind) == kind]
 
@@ -111,6 +119,12 @@ class Values:
         if isinstance(value, list):
             return self._fitted_items(value, options)
         return value
+
+    def from_blank(self, options: Options, is_required: bool) -> str | None:
+        """For a value that was left empty, where no empty string is allowed. None leaves the argument out."""
+        allowed = types(options)
+        empty = {"null": "null"} | ({"array": "[]", "object": "{}"} if is_required else {})
+        return next((text for kind, text in empty.items() if kind in allowed), None)
 
     def from_literal(self, text: str, options: Options) -> str:
         """For a value in which strings have quotes. Text that is no value at all becomes a string."""

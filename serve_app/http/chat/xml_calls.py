@@ -8,6 +8,7 @@ from .calls import CALL_STEM, FUNCTION, FUNCTION_STEM, PARAMETER_STEM, Calls, as
 from .conversation import CALL
 from .parameters import types
 from .reader import Reading, Sink
+from .values import Options, allows_empty_string
 
 Kind = Literal["parameter", "parameter end", "function end", "call end", "text"]
 _OPENING_FUNCTION = FUNCTION.removesuffix("=")
@@ -106,17 +107,34 @@ class XmlCalls(Calls):
 
     def _argument(self, key: str) -> Reading[Tag | None]:
         """A string is passed on as it arrives. Any other value is held, since its type depends on all of it."""
-        self._write_key(key)
         options = self._values.member(self._values.shapes, key)
         yield from self._reader.take("\n")
         if types(options) == {"string"}:
+            return (yield from self._string(key, options))
+        pieces: list[str] = []
+        tag = yield from self._value(key, pieces.append)
+        text = "".join(pieces)
+        if tag and (text.strip() or allows_empty_string(options)):
+            self._write_key(key)
+            self._write(self._values.from_xml(text, options))
+        elif tag:
+            self._write_blank(key, options)
+        return tag
+
+    def _string(self, key: str, options: Options) -> Reading[Tag | None]:
+        has_begun = False
+
+        def write(text: str) -> None:
+            nonlocal has_begun
+            if not has_begun and (text or allows_empty_string(options)):
+                has_begun = True
+                self._write_key(key)
+                self._write('"')
+            self._write(json.dumps(text, ensure_ascii=False)[1:-1])
+
+        tag = yield from self._value(key, write)
+        if tag and has_begun:
             self._write('"')
-            tag = yield from self._value(key, lambda text: self._write(json.dumps(text, ensure_ascii=False)[1:-1]))
-            self._write('"' if tag else "")
-        else:
-            pieces: list[str] = []
-            tag = yield from self._value(key, pieces.append)
-            self._write(self._values.from_xml("".join(pieces), options) if tag else "")
         return tag
 
     def _value(self, key: str, sink: Sink) -> Reading[Tag | None]:
@@ -166,6 +184,4 @@ class XmlCalls(Calls):
 
     def _may_end_here(self) -> bool:
         """Whether a call is whole though the output ends short of its last closing tags."""
-        required = self._tool.parameters.get("required")
-        lacking = [key for key in required if str(key) not in self._keys] if isinstance(required, list) else []
-        return not self._reader.cut and not lacking
+        return not self._reader.cut and self._keys.issuperset(self._required)

@@ -2,18 +2,18 @@
 
 import secrets
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Literal, Self
+from functools import cached_property
+from typing import Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, GetCoreSchemaHandler, ValidationError
+from pydantic import Field
 
 from coppice import Request, RequestError, SamplingParams
 from coppice.request import MOST_STOP_TOKENS, RequestLimits
-from coppice.text.chat import Schema
 
 from ..chat.conversation import Conversation
 from ..chat.schema_work import check_schema_work
 from ..chat.template import Prompt, Template
-from ..errors import ApiError
+from ..keys import Tenant
 from ..limits import (
     MOST_BIASES,
     MOST_IMAGE_BYTES_OF_ALL_CHOICES,
@@ -26,13 +26,16 @@ from ..limits import (
     too_long,
 )
 from ..run import Choice, Run
+from .content import readable
+from .formats import FormatFields
 from .replies import Reply, new_id
+from .strict import Strict, Verbosity
+from .thinking import ThinkingFields
 
 # Fields of other servers that this one does not honour, with the values that ask for nothing.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("audio", "web_search_options", "prompt_logprobs", "prompt_embeds", "allowed_token_ids"), ()),
-    **dict.fromkeys(("structured_outputs", "structural_tag", "json_schema", "regex", "ebnf"), ()),
-    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
+    **dict.fromkeys(("structural_tag", "guided_whitespace_pattern", "moderation"), ()),
     **dict.fromkeys(("truncate_prompt_tokens", "chat_template", "lora_path", "custom_logit_processor"), ()),
     **dict.fromkeys(("previous_response_id", "conversation", "prompt", "container", "stop_regex"), ()),
     **dict.fromkeys(("functions", "documents", "bad_words", "logits_processors", "mcp_servers", "tools"), ([],)),
@@ -41,6 +44,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("logprobs", "top_logprobs", "continue_final_message", "add_special_tokens", "trace"), (False,)),
     **dict.fromkeys(("skip_special_tokens", "include_reasoning", "separate_reasoning"), (True,)),
     **dict.fromkeys(("best_of", "n", "length_penalty", "typical_p", "add_generation_prompt"), (1,)),
+    **dict.fromkeys(("mirostat", "dry_multiplier", "xtc_probability", "top_a", "dynatemp_range"), (0,)),
     **dict.fromkeys(("function_call", "tool_choice"), ("none", "auto")),
     **dict.fromkeys(("thinking_token_budget", "reasoning_effort", "stop"), ([],)),  # on routes that do not declare them
     "response_format": ({"type": "text"},),
@@ -49,87 +53,21 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "truncation": ("disabled",),
 }
 _DEFAULTED = ("temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
-
-
-def _listed(value: Any) -> Any:
-    if isinstance(value, str):
-        return [value] if value else []
-    return value
-
-
-def text_of(value: Any) -> Any:
-    """Content that is a list of text parts, as one string."""
-    if not isinstance(value, list):
-        return value
-    for part in value:
-        kind = part.get("type") if isinstance(part, dict) else type(part).__name__
-        if kind not in ("text", "input_text", "output_text", "reasoning_text", "summary_text"):
-            raise ValueError(f"a part of type {kind!r} is not supported here; send text, or an image in a message")
-        if not isinstance(part.get("text"), str):
-            raise ValueError(f"a part of type {kind!r} needs a string as its text")
-    return "\n".join(part["text"] for part in value)
-
-
-Text = Annotated[str | None, BeforeValidator(text_of)]
-ToolName = Annotated[str, Field(pattern=r'^[^\s<>"\\]{1,256}$')]
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-StopStrings = Annotated[
-    Annotated[list[Annotated[str, Field(min_length=1, max_length=1024)]], Field(max_length=64)] | None,
-    BeforeValidator(_listed),
-]
-
-
-def _stop_at_first_error(schema: Any) -> None:
-    """Throughout one of pydantic's schemas. Otherwise a list of a million wrong items makes a million errors."""
-    if isinstance(schema, dict):
-        if schema.get("type") in ("list", "dict"):
-            schema["fail_fast"] = True
-        schema = list(schema.values())
-    if isinstance(schema, list | tuple):
-        for part in schema:
-            _stop_at_first_error(part)
-
-
-class Strict(BaseModel):
-    model_config = ConfigDict(strict=True, allow_inf_nan=False, extra="allow")
-
-    @classmethod
-    def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> Any:
-        schema = handler(source)
-        _stop_at_first_error(schema)
-        return schema
-
-
-class Format(Strict):
-    """The form of an answer, with the schema beside the type."""
-
-    type: Literal["text", "json_object", "json_schema"]
-    schema_: Schema | None = Field(None, alias="schema")
-
-    def wanted(self) -> Schema | None:
-        if self.type == "json_schema" and self.schema_ is None:
-            raise RequestError("response_format", "has the type json_schema and no schema; add one")
-        return {"text": None, "json_object": {"type": "object"}, "json_schema": self.schema_}[self.type]
+_ASKS_FOR_LENGTH = {"low": "Keep your answers brief.", "high": "Give thorough and detailed answers."}
 
 
 class Body(Strict):
+    UNSUPPORTED: ClassVar = _UNSUPPORTED
+
     model: str | None = None
-    _tenant: str = ""
+    _tenant: Tenant
 
     @classmethod
-    def parse(cls, body: bytes, tenant: str = "") -> Self:
+    def parse(cls, body: bytes, tenant: Tenant) -> Self:
         check_body(body)
-        try:
-            parsed = cls.model_validate_json(body)
-        except ValidationError as error:
-            first = error.errors()[0]
-            field = ".".join(f"{part!s:.80}" for part in first["loc"])
-            message = first["msg"].removeprefix("Value error, ")
-            sent = f", not {first['input']!r:.80}" if first["type"] == "literal_error" else ""
-            raise ApiError(400, f"{field or 'the body'}: {message}{sent}", field or None) from None
-        for name, value in (parsed.model_extra or {}).items():
-            if name in _UNSUPPORTED and value is not None and value not in _UNSUPPORTED[name]:
-                raise RequestError(name, "is not supported on this route; leave it out", "unsupported_parameter")
+        parsed = cls.from_json(body)
+        if name := parsed.unsupported_field():
+            raise RequestError(name, "is not supported on this route; leave it out", "unsupported_parameter")
         parsed._tenant = tenant
         return parsed
 
@@ -141,7 +79,7 @@ class Body(Strict):
         return False
 
 
-class Generation(Body):
+class Generation(Body, FormatFields):
     """The fields of every route that generates."""
 
     ID_PREFIX: ClassVar[str]
@@ -204,7 +142,7 @@ class Generation(Body):
             logit_bias=logit_bias,
             logprobs=self._logprobs(),
             # Compiled grammars are kept by their text, and the time saved must not tell of another tenant's.
-            grammar=prompt.grammar and f"{prompt.grammar}\n# {self._tenant}",
+            grammar=prompt.grammar and f"{prompt.grammar}\n# {self._tenant.name}",
             reasoning_end=prompt.reasoning_end,
             thinking_token_budget=prompt.thinking_budget,
             call_marks=prompt.call_marks,
@@ -227,7 +165,7 @@ class Generation(Body):
                 stable_tokens=prompt.stable_tokens,
                 turn_start=prompt.turn_start,
                 cache_salt=self.cache_salt or "",
-                tenant=self._tenant,
+                tenant=self._tenant.name,
                 trace=self._traced(),
                 images=prompt.images,
                 score_prompt=prompt.scored,
@@ -260,39 +198,35 @@ def _check_size(chat: Conversation) -> None:
     check_schema_work(chat.tools)
 
 
-class ReasoningOptions(Strict):
-    effort: Effort | None = None
-    enabled: bool | None = None
+def instructions(text: str | None, verbosity: Verbosity | None = None) -> list[dict[str, Any]]:
+    """The system messages for what a body says outside its conversation."""
+    texts = (text, _ASKS_FOR_LENGTH.get(verbosity or ""))
+    return [{"role": "system", "content": [text]} for text in texts if text]
 
 
-class Chat(Generation):
+class Chat(Generation, ThinkingFields):
     """The fields of every route that takes a conversation."""
 
-    chat_template_kwargs: dict[str, Any] | None = None
-    thinking_token_budget: int | None = Field(None, ge=0)
-    enable_thinking: bool | None = None
-    reasoning: ReasoningOptions | None = None
-
     def conversation(self) -> Conversation:
+        """With a list of `content.Piece` as each message's content."""
         raise NotImplementedError
 
-    def shows_images(self, template: Template) -> bool:
-        return template.images.are_in(self.conversation().messages)
+    @cached_property
+    def _chat(self) -> Conversation:
+        chat = self.with_thinking(self.conversation())
+        if not (messages := readable(chat.messages, chat.tools)):
+            raise RequestError("messages", "holds nothing to answer; add a user's message")
+        return replace(chat, messages=messages, tenant=self._tenant.name)
 
-    def _with_reasoning_fields(self, chat: Conversation) -> Conversation:
-        options = self.reasoning or ReasoningOptions()
-        said = (self.enable_thinking, options.enabled, options.effort and options.effort != "none", chat.thinking)
-        thinking = next((switch for switch in said if switch is not None), None)
-        return replace(chat, thinking=thinking, effort=options.effort or chat.effort)
+    def shows_images(self, template: Template) -> bool:
+        return template.images.are_in(self._chat.messages)
 
     def prompts(self, template: Template) -> list[Prompt]:
-        chat = self._with_reasoning_fields(self.conversation())
-        _check_size(chat)
-        budget = chat.thinking_budget if self.thinking_token_budget is None else self.thinking_token_budget
-        chat = replace(chat, variables=self.chat_template_kwargs or {}, thinking_budget=budget, tenant=self._tenant)
+        _check_size(self._chat)
         try:
-            return [template.prompt(chat)]
+            return [replace(template.prompt(self._chat), hides_reasoning=self.hides_reasoning)]
         except RequestError as error:
             if error.field != "grammar":
                 raise
-            raise RequestError("tools" if chat.tools else "response_format", error.message) from None
+            form = self._chat.answer_form
+            raise RequestError(form.field if form and not self._chat.tools else "tools", error.message) from None

@@ -3,13 +3,12 @@
 import json
 import time
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import Field, field_validator
 
 from coppice import RequestError, SamplingParams
 from coppice.request import MOST_LOGPROBS, Logprobs, RequestLimits, Tree
-from coppice.text.chat import Schema
 
 from ..chat.grammars import Grammar
 from ..chat.template import Prompt, Template
@@ -17,8 +16,10 @@ from ..errors import ApiError
 from ..limits import MOST_BATCH_BYTES, MOST_CHOICES, MOST_PROMPT_SCORES
 from ..run import Run, Update
 from ..tree_labels import tree_labels
-from .bodies import Format, Generation, StopStrings, Strict
+from .bodies import Generation
+from .formats import ResponseFormat
 from .replies import Json, Reply
+from .strict import StopStrings, Strict
 
 _DONE = "data: [DONE]\n\n"
 
@@ -32,13 +33,20 @@ def scored(updates: Iterable[Update]) -> Iterator[tuple[int, Logprobs]]:
         yield from zip(update.delta.token_ids[: update.used], update.delta.logprobs or (), strict=False)
 
 
+class Extras(NamedTuple):
+    """What a request asks to have in its reply."""
+
+    usage: bool  # in a stream's last chunk
+    token_ids: bool
+
+
 class CompletionReply(Reply):
     WHOLE = "text_completion"  # the `object` of a whole reply
     CHUNK = "text_completion"  # and of a streamed chunk
 
-    def __init__(self, run: Run, with_usage: bool) -> None:
+    def __init__(self, run: Run, extras: Extras) -> None:
         super().__init__(run)
-        self._with_usage = with_usage
+        self._extras = extras
         self._unfinished = len(run.choices)
         self._head = {"id": run.id, "created": int(time.time()), "model": run.model}
         # Every chunk starts alike, so that part is serialised once, and left open for the other fields.
@@ -78,11 +86,22 @@ class CompletionReply(Reply):
             self._offsets[choice] += len(text)
         return lists
 
+    def _token_ids(self, choice: int, updates: list[Update]) -> Json:
+        ids = {"token_ids": [token for update in updates for token in update.delta.token_ids[: update.used]]}
+        if choice not in self._begun:
+            ids["prompt_token_ids"] = self._run.choices[choice].request.prompt_token_ids
+        return ids
+
+    def _first_fields(self) -> Json:
+        """Those of a whole reply, or of a stream's first chunk, beside the choices."""
+        return {}
+
     def _choice(self, output: Json, updates: list[Update]) -> Json:
         index = updates[-1].choice
         reason = updates[-1].finish_reason
         logprobs = self._logprobs(index, updates) if self._scores else None
-        return {"index": index, **output, "logprobs": logprobs, "finish_reason": reason}
+        ids = self._token_ids(index, updates) if self._extras.token_ids else {}
+        return {"index": index, **output, "logprobs": logprobs, "finish_reason": reason, **ids}
 
     def _totals(self) -> Json:
         run = self._run
@@ -100,7 +119,7 @@ class CompletionReply(Reply):
         for update in updates:
             each[update.choice].append(update)
         choices = [self._choice(self._whole_output(own), own) for own in each]
-        return {**self._head, "object": self.WHOLE, "choices": choices, **self._totals()}
+        return {**self._head, "object": self.WHOLE, "choices": choices, **self._first_fields(), **self._totals()}
 
     def _chunk(self, fields: Json) -> str:
         return f"{self._chunk_head}{json.dumps(fields)[1:]}\n\n"
@@ -113,9 +132,11 @@ class CompletionReply(Reply):
     def _update(self, update: Update) -> str:
         tree = update.delta.tree
         traced = self._run.choices[0].request.trace
-        if not (update.pieces or update.finish_reason or self._scores or traced):
+        if not (update.pieces or update.finish_reason or self._scores or traced or self._extras.token_ids):
             return ""
         fields: Json = {"choices": [self._choice(self._streamed_output(update), [update])]}
+        if not self._begun:
+            fields |= self._first_fields()
         self._begun.add(update.choice)
         self._last = update
         if traced:
@@ -123,7 +144,7 @@ class CompletionReply(Reply):
             fields["trace"] = {"tokens": update.used, "nodes": update.delta.nodes, "tree": drawn}
         if update.finish_reason:
             self._unfinished -= 1
-        is_last_chunk = self._unfinished == 0 and not self._with_usage
+        is_last_chunk = self._unfinished == 0 and not self._extras.usage
         if is_last_chunk:
             fields["speculation"] = self._run.speculation()
         return self._chunk(fields)
@@ -136,7 +157,7 @@ class CompletionReply(Reply):
         return self._chunk({"choices": [self._choice(self._streamed_output(empty), [empty])]})
 
     def _closing(self) -> str:
-        return (self._chunk({"choices": [], **self._totals()}) if self._with_usage else "") + _DONE
+        return (self._chunk({"choices": [], **self._totals()}) if self._extras.usage else "") + _DONE
 
     def _failure(self, error: ApiError) -> str:
         return f"data: {json.dumps(error.body())}\n\n{_DONE}"
@@ -145,8 +166,8 @@ class CompletionReply(Reply):
 class EchoReply(CompletionReply):
     """Each choice begins with its prompt."""
 
-    def __init__(self, run: Run, with_usage: bool, texts: list[str]) -> None:
-        super().__init__(run, with_usage)
+    def __init__(self, run: Run, extras: Extras, texts: list[str]) -> None:
+        super().__init__(run, extras)
         self._texts = texts
 
     def _echoed(self, choice: int) -> str:
@@ -171,28 +192,17 @@ class StreamOptions(Strict):
     include_usage: bool | None = None
 
 
-class JsonSchema(Strict):
-    schema_: Schema | None = Field(None, alias="schema")
-
-
-class ResponseFormat(Format):
-    json_schema: JsonSchema | None = None
-
-    def wanted(self) -> Schema | None:
-        self.schema_ = self.json_schema.schema_ if self.json_schema else self.schema_
-        return super().wanted()
-
-
 class Choices(Generation):
     n: int | None = Field(None, ge=1, le=MOST_CHOICES)
     stop: StopStrings = None
     response_format: ResponseFormat | None = None
     stream_options: StreamOptions | None = None
     trace: bool | None = None
+    return_token_ids: bool | None = None
 
     @property
-    def _with_usage(self) -> bool:
-        return bool(self.stream_options and self.stream_options.include_usage)
+    def _extras(self) -> Extras:
+        return Extras(bool(self.stream_options and self.stream_options.include_usage), bool(self.return_token_ids))
 
     def _choices_each(self) -> int:
         return self.n or 1
@@ -254,12 +264,12 @@ class CompletionBody(Choices):
             raise RequestError("prompt", f"the texts are over {MOST_BATCH_BYTES} bytes in all; send several requests")
         tokenizer = template.tokenizer
         special = self.add_special_tokens is not False
-        schema = self.response_format.wanted() if self.response_format else None
+        form = self.answer_form(self.response_format)
         rules = Grammar(tokenizer.added_id)
-        grammar = None if schema is None else rules.text([rules.answer(schema)])
+        held: Json = {"grammar": rules.text([rules.answer(form.rule)]), "grammar_field": form.field} if form else {}
         encoded = (tokenizer.encode(p, add_special_tokens=special) if isinstance(p, str) else p for p in self.prompt)
         is_scored = bool(self.echo) and self.logprobs is not None
-        prompts = [Prompt(token_ids, grammar=grammar, scored=is_scored, answered=answered) for token_ids in encoded]
+        prompts = [Prompt(token_ids, **held, scored=is_scored, answered=answered) for token_ids in encoded]
         if is_scored:
             self._check_scores(sum(len(prompt.token_ids) for prompt in prompts))
         return prompts
@@ -272,5 +282,5 @@ class CompletionBody(Choices):
 
     def reply(self, run: Run) -> Reply:
         if self.echo:
-            return EchoReply(run, self._with_usage, self.prompt)
-        return CompletionReply(run, self._with_usage)
+            return EchoReply(run, self._extras, self.prompt)
+        return CompletionReply(run, self._extras)

@@ -7,22 +7,32 @@ from typing import Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from coppice.request import RequestLimits
-from coppice.text.chat import Image, Schema, Tool, joined
+from coppice.text.chat import Schema, Tool
 
 from ..chat.conversation import Conversation, past_call
 from ..chat.template import Prompt
 from ..errors import ApiError
 from ..run import Run, Update
-from .bodies import Chat, Effort, Format, StopStrings, Strict, ToolName, text_of
-from .content import Parts, image_of, system_parts
+from .bodies import Chat
+from .content import Parts
+from .formats import Format
 from .replies import Json, Reply, Section, SectionsReply, gather, named_event
+from .strict import Effort, StopStrings, Strict, ToolName
+from .toolbox import described
 
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
     "text": ("text_delta", "text"),
     "call": ("input_json_delta", "partial_json"),
 }
-_NEEDS = {"text": ("text",), "thinking": ("thinking",), "tool_use": ("id", "name"), "tool_result": ("tool_use_id",)}
+# The blocks that are no part of a message's content, with the role that each belongs to and the fields that it needs.
+_OWN_BLOCKS = {
+    "thinking": ("assistant", ("thinking",)),
+    "redacted_thinking": ("assistant", ()),
+    "tool_use": ("assistant", ("id", "name")),
+    "tool_result": ("user", ("tool_use_id",)),
+}
+_STATES = {"failed": "[The call failed.]", "running": "[The call is still running.]"}
 
 
 def _input(arguments: str) -> Json:
@@ -104,24 +114,34 @@ class MessageReply(SectionsReply):
 
 
 class Block(Strict):
-    type: Literal["text", "image", "thinking", "redacted_thinking", "tool_use", "tool_result"]
-    text: str | None = None
+    type: str
     thinking: str | None = None
     id: str | None = None
     name: str | None = None
     input: dict[str, Any] | None = None
     tool_use_id: str | None = None
+    is_error: bool | None = None
+    status: Literal["running", "completed", "failed"] | None = None
     content: Parts = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_content(cls, block: Any) -> Any:
+        """Any other block is one part of the message's content."""
+        is_a_part = isinstance(block, dict) and isinstance(block.get("type"), str) and block["type"] not in _OWN_BLOCKS
+        return {"type": "part", "content": [block]} if is_a_part else block
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
-        if missing := [name for name in _NEEDS.get(self.type, ()) if getattr(self, name) is None]:
+        _, needed = _OWN_BLOCKS.get(self.type, ("", ()))
+        if missing := [name for name in needed if getattr(self, name) is None]:
             raise ValueError(f"a {self.type} block needs {missing[0]}")
         return self
 
-    def part(self) -> str | Image:
-        """Of a text or an image."""
-        return image_of(dict(self)) if self.type == "image" else self.text or ""
+    def as_result(self) -> Json:
+        state = _STATES.get("failed" if self.is_error else self.status or "")
+        content = [*([state] if state else []), *(self.content or ())]
+        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": content}
 
 
 class Turn(Strict):
@@ -136,29 +156,23 @@ class Turn(Strict):
     @model_validator(mode="after")
     def _in_place(self) -> Self:
         for block in self.content:
-            role = "user" if block.type in ("tool_result", "image") else "assistant"
-            if block.type != "text" and self.role != role:
+            role, _ = _OWN_BLOCKS.get(block.type, (self.role, ()))
+            if self.role != role:
                 raise ValueError(f"a {block.type} block belongs in a message of the {role}")
-            block.part()  # an image must have its source
         return self
 
     def for_template(self) -> Iterator[Json]:
         def blocks(kind: str) -> list[Block]:
             return [block for block in self.content if block.type == kind]
 
-        for result in blocks("tool_result"):
-            yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": result.content or ""}
-        parts = [block.part() for block in self.content if block.type in ("text", "image")]
-        if parts or not blocks("tool_result"):
+        yield from (result.as_result() for result in blocks("tool_result"))
+        pieces = [piece for block in blocks("part") for piece in block.content]
+        if pieces or not blocks("tool_result"):
             extra = {
                 "reasoning_content": "\n".join(block.thinking or "" for block in blocks("thinking")),
                 "tool_calls": [past_call(block.id, block.name or "", block.input) for block in blocks("tool_use")],
             }
-            yield {
-                "role": self.role,
-                "content": joined(system_parts(parts) if self.role == "system" else parts),
-                **{name: value for name, value in extra.items() if value},
-            }
+            yield {"role": self.role, "content": pieces, **{name: value for name, value in extra.items() if value}}
 
 
 class ClientTool(Strict):
@@ -166,7 +180,14 @@ class ClientTool(Strict):
     name: ToolName
     description: str | None = None
     input_schema: Schema
+    input_examples: list[dict[str, Any]] | None = None
     strict: bool | None = None
+    defer_loading: bool | None = None
+    allowed_callers: list[str] | None = None
+
+    def tool(self) -> Tool:
+        description = described(self.description, "Examples of its arguments", self.input_examples)
+        return Tool(self.name, description, self.input_schema, bool(self.strict), bool(self.defer_loading))
 
 
 class ToolChoice(Strict):
@@ -181,11 +202,6 @@ class ToolChoice(Strict):
         return self
 
 
-class Thinking(Strict):
-    type: Literal["enabled", "adaptive", "disabled"]
-    budget_tokens: int | None = Field(None, ge=0)
-
-
 class OutputConfig(Strict):
     effort: Effort | None = None
     format: Format | None = None
@@ -195,18 +211,12 @@ class MessageBody(Chat):
     ID_PREFIX = "msg_"
 
     messages: list[Turn] = Field(min_length=1)
-    system: str | None = None
+    system: Parts = None
     stop_sequences: StopStrings = None
     tools: list[ClientTool] | None = None
     tool_choice: ToolChoice | None = None
-    thinking: Thinking | None = None
     output_config: OutputConfig | None = None
     output_format: Format | None = None  # the older place of output_config.format
-
-    @field_validator("system", mode="before")
-    @classmethod
-    def _joined(cls, value: Any) -> Any:
-        return joined(system_parts([text_of([block]) for block in value])) if isinstance(value, list) else value
 
     def field_name(self, name: str) -> str:
         form = "output_format" if self.output_format else "output_config.format"
@@ -224,24 +234,23 @@ class MessageBody(Chat):
         return self.max_tokens and min(self.max_tokens, limit - length)
 
     def conversation(self) -> Conversation:
-        system = [{"role": "system", "content": self.system}] if self.system else []
+        system = [{"role": "system", "content": self.system}] if any(self.system or ()) else []
         messages = [message for turn in self.messages for message in turn.for_template()]
         choice = self.tool_choice or ToolChoice()
         output = self.output_config or OutputConfig()
-        thinking = self.thinking if self.thinking and self.thinking.type != "disabled" else None
-        form = self.output_format or output.format
+        thinks = self.thinking is not None and self.thinking.type != "disabled"
         last = messages[-1]
-        answer_has_begun = last["role"] == "assistant" and last["content"] and "tool_calls" not in last
+        has_words = any(last["content"]) or "reasoning_content" in last
+        answer_has_begun = last["role"] == "assistant" and has_words and "tool_calls" not in last
         return Conversation(
             messages=system + messages,
-            tools=[Tool(t.name, t.description, t.input_schema, bool(t.strict)) for t in self.tools or ()],
+            tools=[tool.tool() for tool in self.tools or () if "direct" in (tool.allowed_callers or ["direct"])],
             tool_choice="required" if choice.type == "any" or choice.type == "tool" else choice.type,
-            named_tool=choice.name if choice.type == "tool" else None,
-            parallel_calls=not choice.disable_parallel_tool_use,
-            schema=form.wanted() if form else None,
-            thinking=thinking is not None,
-            effort=output.effort if thinking else "none",
-            thinking_budget=thinking.budget_tokens if thinking else None,
+            allowed_tools=frozenset([choice.name or ""]) if choice.type == "tool" else None,
+            parallel_calls=not choice.disable_parallel_tool_use and choice.type != "tool",
+            answer_form=self.answer_form(self.output_format or output.format),
+            thinking=thinks,
+            effort=output.effort if thinks else "none",
             ending="continue" if answer_has_begun else "header",
         )
 

@@ -1,39 +1,40 @@
-"""OpenAI's /v1/responses, with nothing stored between requests."""
+"""OpenAI's /v1/responses."""
 
 import itertools
+import json
 import time
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, model_validator
 
 from coppice import RequestError, SamplingParams
 from coppice.request import RequestLimits
-from coppice.text.chat import without_images
 
-from ..chat.conversation import Conversation, past_call
+from ..chat.conversation import Conversation
 from ..chat.template import Template
 from ..errors import ApiError
+from ..keys import Tenant
+from ..limits import check_body
 from ..run import Run, Update
-from .bodies import Chat, Format, Strict, Text
-from .chat_completions import tool_choice
-from .content import Parts
+from ..store import ResponseStore
+from .bodies import Chat, instructions
+from .formats import Format
+from .items import ID_PREFIXES, Input, as_messages
 from .replies import Json, Reply, Section, SectionsReply, StreamedRefusal, gather, named_event, new_id
-from .response_tools import CUSTOM_KEY, OfferedTool, Toolbox, custom_input
+from .strict import Strict, Verbosity
+from .toolbox import OfferedTool, Toolbox, custom_input
 
-_ID_PREFIXES = {"reasoning": "rs_", "text": "msg_", "call": "fc_"}
 _EVENTS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
-_NEEDS = {
-    "message": ("role", "content"),
-    "function_call": ("call_id", "name", "arguments"),
-    "function_call_output": ("call_id", "output"),
-    "custom_tool_call": ("call_id", "name", "input"),
-    "custom_tool_call_output": ("call_id", "output"),
-    "reasoning": (),
-    "web_search_call": (),
-}
 _OVERFLOW = "context_length_exceeded"
+
+
+class Keeping(NamedTuple):
+    """Where a response is to be stored, and the items that came before it."""
+
+    store: ResponseStore
+    input: list[bytes]
 
 
 def _content(section: Section) -> Json:
@@ -51,12 +52,11 @@ def _head(identity: str, model: str) -> Json:
         "status": "in_progress",
         "output": [],
         **dict.fromkeys(("error", "incomplete_details", "usage")),
-        "store": False,
     }
 
 
 def _item(section: Section, status: str, toolbox: Toolbox) -> Json:
-    head = {"id": _ID_PREFIXES[section.kind] + section.id, "status": status}
+    head = {"id": ID_PREFIXES[section.kind] + section.id, "status": status}
     if section.kind == "call":
         address = toolbox.address(section.name)
         call = {**head, "call_id": f"call_{section.id}", "name": address.name}
@@ -72,11 +72,12 @@ def _item(section: Section, status: str, toolbox: Toolbox) -> Json:
 
 
 class ResponseReply(SectionsReply):
-    def __init__(self, run: Run, echoed: Json, toolbox: Toolbox) -> None:
+    def __init__(self, run: Run, echoed: Json, toolbox: Toolbox, keeping: Keeping | None) -> None:
         super().__init__(run)
         sampling = run.choices[0].request.sampling
         self._numbers = itertools.count()
         self._toolbox = toolbox
+        self._keeping = keeping
         self._head = _head(run.id, run.model) | {"temperature": sampling.temperature, "top_p": sampling.top_p} | echoed
 
     def _is_custom_call(self, section: Section) -> bool:
@@ -88,8 +89,19 @@ class ResponseReply(SectionsReply):
         cut = reason == "length" or is_broken_call
         return "incomplete" if cut and section.last else "completed"
 
+    def _finished_item(self, section: Section) -> Json:
+        """It is stored before the client learns that it is whole."""
+        item = _item(section, self._status(section), self._toolbox)
+        if self._keeping:
+            self._keeping.store.items.put(item["id"], json.dumps(item).encode())
+        return item
+
     def _finished(self) -> Json:
         run = self._run
+        output = list(map(self._finished_item, self._sections))
+        if self._keeping:
+            items = [*self._keeping.input, *(json.dumps(item).encode() for item in output)]
+            self._keeping.store.conversations.put(run.id, b",".join(items))
         cut = self._transcript.finish_reason == "length"
         usage = {
             "input_tokens": run.prompt_tokens,
@@ -101,7 +113,7 @@ class ResponseReply(SectionsReply):
         return self._head | {
             "status": "incomplete" if cut else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
-            "output": [_item(section, self._status(section), self._toolbox) for section in self._sections],
+            "output": output,
             "usage": usage,
             "speculation": run.speculation(),
         }
@@ -116,7 +128,7 @@ class ResponseReply(SectionsReply):
     def _within(self, index: int, section: Section, kind: str, /, **fields: Any) -> str:
         place = {} if section.kind == "call" else {"content_index": 0}
         scores: Json = {"logprobs": []} if kind.startswith("output_text") else {}
-        item = _ID_PREFIXES[section.kind] + section.id
+        item = ID_PREFIXES[section.kind] + section.id
         return self._event(kind, item_id=item, output_index=index, **place, **scores, **fields)
 
     def _opening(self) -> str:
@@ -137,7 +149,7 @@ class ResponseReply(SectionsReply):
 
     def _end(self, index: int, section: Section) -> Iterator[str]:
         status = self._status(section)
-        item = _item(section, status, self._toolbox)
+        item = self._finished_item(section)
         done = f"{_EVENTS[section.kind]}.done"
         if section.kind != "call":
             yield self._within(index, section, done, text=section.text)
@@ -158,66 +170,24 @@ class ResponseReply(SectionsReply):
         return self._event("failed", response=self._head | {"status": "failed", "error": reason})
 
 
-class Item(Strict):
-    type: Literal[
-        "message",
-        "reasoning",
-        "function_call",
-        "function_call_output",
-        "custom_tool_call",
-        "custom_tool_call_output",
-        "web_search_call",
-    ] = "message"
-    role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: Parts = None
-    summary: Text = None
-    call_id: str | None = None
-    name: str | None = None
-    namespace: str | None = None
-    arguments: str | None = None
-    input: str | None = None
-    output: Parts = None
-
-    @model_validator(mode="after")
-    def _complete(self) -> Self:
-        if missing := [name for name in _NEEDS[self.type] if getattr(self, name) is None]:
-            raise ValueError(f"a {self.type} item needs {missing[0]}")
-        return self
-
-
-def _messages(items: list[Item], toolbox: Toolbox) -> list[Json]:
-    """An assistant's reasoning, text and calls are separate items here, and one message in a template."""
-    messages: list[Json] = []
-    for item in items:
-        if item.type == "web_search_call":  # another server ran it, and it holds no results
-            continue
-        if item.type in ("function_call_output", "custom_tool_call_output"):
-            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": item.output})
-            continue
-        if item.type == "message" and item.role != "assistant":
-            messages.append({"role": "user" if item.role == "user" else "system", "content": item.content})
-            continue
-        if not messages or messages[-1]["role"] != "assistant":
-            messages.append({"role": "assistant", "content": ""})
-        turn = messages[-1]
-        if item.type in ("function_call", "custom_tool_call"):
-            name = toolbox.name_for_model(item.name or "", item.namespace)
-            arguments = item.arguments if item.type == "function_call" else {CUSTOM_KEY: item.input}
-            turn.setdefault("tool_calls", []).append(past_call(item.call_id, name, arguments))
-        elif text := without_images(item.content or item.summary or ""):
-            key = "reasoning_content" if item.type == "reasoning" else "content"
-            turn[key] = f"{turn[key]}\n{text}" if turn.get(key) else text
-    return messages
-
-
 class TextOptions(Strict):
     format: Format | None = None
+    verbosity: Verbosity | None = None
 
 
-class ResponseBody(Chat):
+class CacheOptions(Strict):
+    UNSUPPORTED: ClassVar = {"prewarm": (False,)}
+
+
+class ImageOptions(Strict):
+    UNSUPPORTED: ClassVar = {"context_compression": ("auto", "disabled")}
+
+
+class ResponseBody(Chat, Input):
     ID_PREFIX = "resp_"
+    UNSUPPORTED: ClassVar = Chat.UNSUPPORTED | {"context_management": ([],)}
 
-    input: list[Item] = Field(min_length=1)
+    store: bool | None = None
     instructions: str | None = None
     max_output_tokens: int | None = Field(None, ge=1)
     tools: list[OfferedTool] | None = None
@@ -226,11 +196,23 @@ class ResponseBody(Chat):
     text: TextOptions | None = None
     include: list[str] | None = None
     metadata: dict[str, str] | None = None
+    prompt_cache_options: CacheOptions | None = None
+    image: ImageOptions | None = None
+    _keeping: Keeping | None = None
 
-    @field_validator("input", mode="before")
     @classmethod
-    def _listed(cls, value: Any) -> Any:
-        return [{"role": "user", "content": value}] if isinstance(value, str) else value
+    def parse(cls, body: bytes, tenant: Tenant) -> Self:
+        parsed = super().parse(body, tenant)
+        if parsed.store is False and not parsed.refers_back:
+            return parsed
+        items = parsed.whole_conversation(body, tenant.responses)
+        if parsed.refers_back:
+            whole = b'{"input": [%b]}' % b",".join(items)
+            check_body(whole)
+            parsed.input = Input.from_json(whole).input
+        if parsed.store is not False:
+            parsed._keeping = Keeping(tenant.responses, items)
+        return parsed
 
     @model_validator(mode="after")
     def _one_limit(self) -> Self:
@@ -243,26 +225,27 @@ class ResponseBody(Chat):
 
     @cached_property
     def toolbox(self) -> Toolbox:
-        return Toolbox(self.tools or ())
-
-    def _tool_choice(self) -> Json:
-        match self.tool_choice:
-            case {"type": "function" | "custom", "name": str(name), **rest}:
-                namespace = rest.get("namespace")
-                named = self.toolbox.name_for_model(name, namespace if isinstance(namespace, str) else None)
-                return tool_choice({"type": "function", "name": named})
-        return tool_choice(self.tool_choice)
+        """Items add tools too. Of two with the same name, the later replaces the earlier."""
+        tools = list(self.tools or ())
+        places = {tool.name or tool.type: place for place, tool in enumerate(tools)}
+        for tool in (tool for item in self.input for tool in item.tools or ()):
+            place = places.setdefault(tool.name or tool.type, len(tools))
+            if place < len(tools) and tool.tools:  # a namespace may come a part at a time
+                members = {inner.name: inner for inner in [*(tools[place].tools or ()), *tool.tools]}
+                tool = tool.model_copy(update={"tools": list(members.values())})
+            tools[place : place + 1] = [tool]
+        return Toolbox(tools)
 
     def conversation(self) -> Conversation:
         if "message.output_text.logprobs" in (self.include or ()):
             raise RequestError("include", "logprobs are not supported on this route; use /v1/chat/completions")
-        system = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        if not self.input:
+            raise RequestError("input", "is empty; send a string, or a list of items")
+        text = self.text or TextOptions()
         return Conversation(
-            messages=system + _messages(self.input, self.toolbox),
-            tools=self.toolbox.tools,
-            **self._tool_choice(),
-            parallel_calls=self.parallel_tool_calls is not False,
-            schema=self.text.format.wanted() if self.text and self.text.format else None,
+            messages=instructions(self.instructions, text.verbosity) + as_messages(self.input, self.toolbox),
+            **self.toolbox.choice(self.tool_choice, self.parallel_tool_calls),
+            answer_form=self.answer_form(text.format),
         )
 
     def prepare(self, model: str, template: Template, defaults: SamplingParams, limits: RequestLimits) -> Run:
@@ -286,6 +269,8 @@ class ResponseBody(Chat):
     def _echoed(self) -> Json:
         return {
             "instructions": self.instructions,
+            "previous_response_id": self.previous_response_id,
+            "store": self.store is not False,
             "max_output_tokens": self.max_tokens,
             "metadata": self.metadata or {},
             "tools": [tool.model_dump(exclude_unset=True) for tool in self.tools or ()],
@@ -294,4 +279,4 @@ class ResponseBody(Chat):
         }
 
     def reply(self, run: Run) -> Reply:
-        return ResponseReply(run, self._echoed(), self.toolbox)
+        return ResponseReply(run, self._echoed(), self.toolbox, self._keeping)

@@ -234,5 +234,3 @@ def test_an_image_is_refused_in_a_new_question_and_is_a_placeholder_elsewhere(se
         assert f"before\n{UNSEEN_IMAGE}\nafter" in prompt_for(served, route, {key: history})
     refused = served[1].post(route, json={key: [ASKED, answered, shown]})
     assert refused.status_code == 400 and refused.json()["error"]["message"].startswith(f"{key}: the last message")
-    sound = served[1].post(route, json={key: [ASKED, result([{"type": "input_audio"}])]})
-    assert sound.status_code == 400 and "'input_audio'" in sound.json()["error"]["message"]

@@ -94,8 +94,15 @@ def test_characters_are_never_split(script, client):
         (CHAT, HELLO | {"tree_nodes": 65}, "tree_nodes"),
         (CHAT, HELLO | {"tree_nodes": 8, "speculation": "off"}, "tree_nodes"),
         (CHAT, HELLO | {"trace": True}, "trace"),
-        (CHAT, HELLO | {"guided_regex": "a+"}, "guided_regex"),
-        (CHAT, HELLO | {"tools": [{}]}, "tools.0.function"),
+        (CHAT, HELLO | {"guided_regex": "a("}, "guided_regex"),
+        (CHAT, HELLO | {"regex": "a", "response_format": {"type": "json_object"}}, "response_format"),
+        (CHAT, HELLO | {"structured_outputs": {"choice": []}}, "structured_outputs.choice"),
+        (CHAT, HELLO | {"structured_outputs": {"structural_tag": "{}"}}, "structured_outputs.structural_tag"),
+        (CHAT, HELLO | {"ebnf": "root ::= missing"}, "ebnf"),
+        (CHAT, HELLO | {"ebnf": 'root ::= "a"\n' * 2000}, "ebnf"),
+        (COMPLETIONS, {"prompt": "a", "structured_outputs": {"grammar": "start: ("}}, "structured_outputs.grammar"),
+        (COMPLETIONS, {"prompt": "a", "json_schema": "{"}, "json_schema"),
+        (CHAT, HELLO | {"tools": [{}]}, "tools.0"),
         (CHAT, HELLO | {"tools": [{"function": SAVE}]}, "tools"),
         (CHAT, HELLO | {"tool_choice": "required"}, "tool_choice"),
         (CHAT, HELLO | {"tool_choice": "any"}, "tool_choice"),
@@ -108,7 +115,9 @@ def test_characters_are_never_split(script, client):
         (RESPONSES, {"input": "hi", "tools": [{"type": "functoin"}]}, "tools.0.type"),
         (RESPONSES, {"input": "hi", "include": ["message.output_text.logprobs"]}, "include"),
         (RESPONSES, {"input": "hi", "text": {"format": {"type": "json_schema", "schema": {"type": 1}}}}, "text.format"),
-        (RESPONSES, {"input": [{"type": "item_reference", "id": "x"}]}, "input.0.type"),
+        (RESPONSES, {"input": [{"type": "item_reference", "id": "rs_1"}]}, "input"),
+        (RESPONSES, {"input": [{"type": "compaction_trigger"}]}, "input.0"),
+        (RESPONSES, {}, "input"),
         (RESPONSES, {"input": [{"type": "function_call", "name": "x"}]}, "input.0"),
         (RESPONSES, {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input.0.content"),
         ("/tokenize", {}, "prompt"),
@@ -291,6 +300,16 @@ def test_logprobs_end_with_the_token_that_completes_a_stop(script, client):
         "top_logprobs": [{token: -0.5} for token in ("a", " b", " c", " d")],
         "text_offset": [0, 1, 3, 5],
     }
+
+
+@pytest.mark.parametrize("route", [CHAT, COMPLETIONS])
+def test_token_ids_are_returned_if_asked_for(script, client, route):
+    script.text, body = "a 🦙 c d e", ROUTES[route] | {"return_token_ids": True, "stop": " d"}
+    for chunks in ([client.post(route, json=body).json()], events(client.post(route, json=body | {"stream": True}))):
+        holders = [chunk if route == CHAT else chunk["choices"][0] for chunk in chunks]
+        prompts = [holder.get("prompt_token_ids") for holder in holders]
+        assert prompts == [script.requests[-1].prompt_token_ids] + [None] * (len(chunks) - 1)
+        assert [token for chunk in chunks for token in chunk["choices"][0]["token_ids"]] == script.encode("a 🦙 c d")
 
 
 @pytest.mark.parametrize("route", ROUTES)

@@ -367,12 +367,78 @@ def test_messages_name_the_stop_sequence_and_refuse_an_image_with_no_source(chat
         assert reply.status_code == 400 and "'image'" in reply.json()["error"]["message"]
 
 
+@pytest.mark.parametrize(
+    ("fields", "budget"),
+    [
+        *(({name: 7}, 7) for name in ("thinking_budget", "thinking_budget_tokens", "reasoning_budget")),
+        *(({name: {"thinking_budget": 7}}, 7) for name in ("custom_params", "chat_template_kwargs")),
+        ({"nvext": {"max_thinking_tokens": 7}}, 7),
+        ({"reasoning": {"max_tokens": 7}}, 7),
+        ({"thinking": {"type": "enabled", "budget_tokens": 7}}, 7),
+        ({"think": "low"}, 2048),
+        ({"reasoning_budget": -1}, None),
+    ],
+    ids=str,
+)
+def test_other_servers_ways_to_limit_thinking(chat, fields, budget):
+    assert chat.request(**fields).sampling.thinking_token_budget == budget
+
+
+def test_other_servers_ways_to_turn_thinking_off_or_hide_it(chat):
+    wanted = chat.request(**PLAIN).prompt_token_ids
+    switches = ({name: False} for name in ("thinking", "think", "reasoning"))
+    for fields in (*switches, {"thinking": {"type": "disabled"}}, {"disable_reasoning": True}):
+        assert chat.request(**fields).prompt_token_ids == wanted
+    for fields in ({"include_reasoning": False}, {"reasoning": {"exclude": True}}):
+        assert chat.answer(chat.thought("hmm</think>Yes"), runs=(1,), **fields)[::3] == ("Yes", "")
+
+
+def test_begun_reasoning_is_continued_in_its_one_block(chat):
+    def continuing(**message):
+        return {"messages": [*HELLO["messages"], {"role": "assistant"} | message], "continue_final_message": True}
+
+    for fields in (continuing(reasoning="Let me"), continuing(content="<think>\nLet me")):
+        assert chat.answer(" see.\n</think>\n\nYes", runs=(1,), **fields)[::3] == ("Yes", " see.")
+        assert chat.script.prompt.endswith("assistant\n<think>\nLet me")
+        assert chat.request(**fields, **SCHEMA).sampling.reasoning_end
+    wanted = chat.script.requests[-1].prompt_token_ids
+    for content in ([{"type": "thinking", "thinking": "Let me"}], "<think>\nLet me"):
+        turns = [*HELLO["messages"], {"role": "assistant", "content": content}]
+        assert chat.request(MESSAGES, messages=turns).prompt_token_ids == wanted
+    assert chat.answer(" so.", runs=(1,), **continuing(content="<think>\nHm.\n</think>\n\nIt is"))[::3] == (" so.", "")
+    assert chat.script.prompt.endswith("assistant\n<think>\nHm.\n</think>\n\nIt is")
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"structured_outputs": {"choice": ["a/1", "a/22"]}},
+        {"structured_outputs": {"regex": r"^a/\d{1,2}$"}},
+        {"structured_outputs": {"grammar": 'start: "a/" DIGIT DIGIT?\nDIGIT: /[0-9]/'}},
+        {"guided_choice": ["a/1", "a/22"]},
+        {"guided_grammar": 'root ::= "a/" digit digit?\ndigit ::= [0-9]'},
+        {"regex": r"a/\d\d?"},
+        {"ebnf": 'root ::= "a/" [0-9]{1,2}'},
+    ],
+    ids=str,
+)
+def test_a_choice_a_regex_or_a_grammar_binds_the_answer(chat, fields):
+    texts = ["a/1", "a/22", "a/", "a/222", "b"]
+    assert [text for text in texts if chat.allows(text, **fields, **PLAIN)] == texts[:2]
+    assert chat.allows("hmm</think>\n\na/1", **fields)
+
+
 def test_a_schema_binds_right_after_reasoning_and_bounds_whitespace(chat):
     assert chat.allows('any {text}\n</think>\n\n{\n  "ok": true\n}', **SCHEMA)
     for answer in ('Sure! {"ok": true}', '{"ok": 1}', "", "\n" * 9 + '{"ok": true}', "{" + " \n" * 50 + '"ok": true}'):
         assert not chat.allows(f"hmm</think>{answer}", **SCHEMA)
     objects = {"response_format": {"type": "json_object"}} | PLAIN
     assert chat.allows('{"a": [1]}', **objects) and not chat.allows("[1]", **objects)
+
+
+def allowed_tools(mode):
+    named = {"type": "function", "function": {"name": "save"}}
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": [named]}}
 
 
 def test_tool_choice_allows_just_what_it_asks_for(chat):
@@ -393,6 +459,8 @@ def test_tool_choice_allows_just_what_it_asks_for(chat):
         ({"tool_choice": {"type": "function", "function": {"name": "save"}}}, "one"),
         (SCHEMA, "one two other json"),
         ({"tools": strict}, "one two other talk both json"),
+        ({"tool_choice": allowed_tools("auto")}, "one talk both json"),
+        ({"tool_choice": allowed_tools("required")}, "one"),
     ):
         fields = {"tools": tools} | fields
         assert [name for name, text in texts.items() if chat.allows(text, **fields, **PLAIN)] == wanted.split()

@@ -98,6 +98,29 @@ def test_xml_values_take_the_type_of_their_schema(schema, text, wanted):
     assert found == {"x": wanted} and type(found["x"]) is type(wanted)
 
 
+@pytest.mark.parametrize("form", ["xml", "json"])
+@pytest.mark.parametrize(
+    ("schema", "required", "wanted"),
+    [
+        *(({"type": kind}, [], {}) for kind in ("integer", "number", "boolean", "array", "object")),
+        ({"type": "array"}, ["x"], {"x": []}),
+        ({"type": ["integer", "null"]}, ["x"], {"x": None}),
+        ({"type": "string"}, [], {"x": ""}),
+        ({}, [], {"x": ""}),
+    ],
+    ids=str,
+)
+def test_an_empty_value_fits_its_schema_or_is_left_out(form, schema, required, wanted):
+    tool = Tool("save", None, {"properties": {"x": schema, "y": {"type": "integer"}}, "required": required})
+    for sent in ({"x": "", "y": 1}, {"y": 1, "x": ""}):
+        for text in (call(form, sent), call(form, sent).replace("x>\n\n", "x>")):
+            assert arguments(text, form, tools=[tool]) == [wanted | {"y": 1}]
+
+
+def test_an_empty_xml_string_that_is_not_among_the_choices_is_left_out():
+    assert arguments(call("xml", {"x": ""}), tools=[Tool("save", None, {"properties": {"x": {"enum": ["a"]}}})]) == [{}]
+
+
 @pytest.mark.parametrize(
     ("form", "text"),
     [

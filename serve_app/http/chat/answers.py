@@ -1,0 +1,44 @@
+"""The form that a request requires of its answer, as a rule in llguidance's Lark syntax."""
+
+import re
+
+from llguidance import regex_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark
+
+from coppice import RequestError
+from coppice.text.chat import Schema
+
+from .conversation import AnswerForm
+from .grammars import json_rule, quoted
+
+_LAYOUT = {"whitespace_pattern": r"[ \t]|\n[ \t]{0,40}"}  # bounded, so that a model cannot idle in it
+_GBNF_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
+# GBNF is converted in this process, before any trial, in a time that can grow with its rules times its characters.
+MOST_GBNF_CHARACTERS = 2**17
+MOST_GBNF_WORK = 2**23
+
+
+def as_json(schema: Schema, field: str) -> AnswerForm:
+    return AnswerForm(json_rule(schema, _LAYOUT), field)
+
+
+def as_choice(choices: list[str], field: str) -> AnswerForm:
+    return AnswerForm(" | ".join(map(quoted, choices)), field)
+
+
+def as_regex(pattern: str, field: str) -> AnswerForm:
+    """It must match the whole answer."""
+    return AnswerForm(f"/{regex_to_lark(pattern, 'dw')}/", field)
+
+
+def as_grammar(text: str, field: str) -> AnswerForm:
+    """In Lark's syntax, or in GBNF, which llama.cpp and xgrammar take."""
+    if rules := len(_GBNF_RULE.findall(text[: MOST_GBNF_CHARACTERS + 1])):
+        if len(text) > MOST_GBNF_CHARACTERS or rules * len(text) > MOST_GBNF_WORK:
+            limits = f"{MOST_GBNF_CHARACTERS} characters, or {MOST_GBNF_WORK} for its rules times its characters"
+            raise RequestError(field, f"is GBNF of over {limits}; simplify it, or write it in Lark's syntax")
+        try:
+            text = gbnf_to_lark(text)
+        except Exception as error:  # it raises the base class
+            raise RequestError(field, f"is not valid GBNF: {error!s:.300}") from None
+    return AnswerForm(f"%lark {{\n{text}\n}}", field)
