@@ -3,7 +3,7 @@
 import codecs
 import re
 from collections.abc import Callable, Collection, Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from ..errors import ConfigError, RequestError
 from ..weights.hub import SMALL_FILES, fetch
 from .chat import ChatRenderer, Ending, Message, Tool
 from .controls import MARK, MarkedEncoder
+from .pieces import PieceCache, always_splits
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")  # how a SentencePiece vocabulary names a lone byte
@@ -71,18 +72,35 @@ class Tokenizer:
     def _marked_encoder(self) -> MarkedEncoder:
         return MarkedEncoder(self._tokenizer.backend_tokenizer)
 
-    def encode(self, text: str, *, add_special_tokens: bool = True, field: str = "prompt") -> list[int]:
+    @cached_property
+    def _pieces(self) -> PieceCache:
+        added = [] if self._tokenizer.split_special_tokens else list(self._added.values())
+        splitters = [token.content for token in added if always_splits(token, added)]
+        return PieceCache(partial(self._encode, add_special_tokens=False), splitters)
+
+    def check(self, text: str, field: str) -> None:
+        """Raises RequestError if it is not to be encoded."""
         try:
             text.encode()
         except UnicodeEncodeError:
             raise RequestError(field, "holds half of a surrogate pair; send valid Unicode") from None
+
+    def encode(self, text: str, *, add_special_tokens: bool = True, field: str = "prompt") -> list[int]:
+        self.check(text, field)
+        return self._encode(text, add_special_tokens)
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         if MARK in text:  # only `chat.render` writes it
             return self._marked_encoder.encode(text)
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
-    def encode_rendered(self, text: str) -> list[int]:
-        """For text from `chat.render`, in which the template has written any special tokens itself."""
-        return self.encode(text, add_special_tokens=False, field="messages")
+    def encode_rendered(self, text: str, owner: str | None = None) -> list[int]:
+        """For text from `chat.render`, in which the template has written any special tokens itself.
+
+        With an `owner`, the messages that it has had encoded before cost next to nothing.
+        """
+        self.check(text, "messages")
+        return self._encode(text, add_special_tokens=False) if owner is None else self._pieces.encode(text, owner)
 
     def encode_chat(
         self, messages: Sequence[Message], tools: Sequence[Tool] = (), ending: Ending = "header"

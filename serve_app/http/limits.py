@@ -1,7 +1,7 @@
 """How much a request may hold, and cheap checks to make before the costly work. docs/api.md lists every limit."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -122,9 +122,9 @@ class BoundedTokenizer(Tokenizer):
 
     max_model_len = 0  # known once the engine is up
 
-    def encode(self, text: str, **options: Any) -> list[int]:
+    def check(self, text: str, field: str) -> None:
         most = most_prompt_bytes(self.max_model_len)
         if len(text) > most or len(text.encode(errors="replace")) > most:
             context = f"this model's maximum context length is {self.max_model_len} tokens"
             raise too_long(f"its text is over {most} bytes, and {context}")
-        return super().encode(text, **options)
+        super().check(text, field)

@@ -30,6 +30,12 @@ class Conversation:
     thinking_budget: int | None = None
     ending: Ending = "header"
     tenant: str = ""
+    cache_salt: str = ""
+
+    @property
+    def owner(self) -> str:
+        """Conversations of different owners share nothing that is cached."""
+        return f"{self.tenant} {self.cache_salt}"
 
 
 def new_question(messages: list[Message]) -> Message | None:

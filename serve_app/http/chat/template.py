@@ -166,8 +166,8 @@ class Template:
             return chat.thinking_budget
         return EFFORT_BUDGETS.get(chat.effort or "")
 
-    def _tokens_before(self, tail: str, token_ids: list[int]) -> int:
-        return max(len(token_ids) - len(self.tokenizer.encode_rendered(tail)), 0)
+    def _tokens_before(self, tail: str, token_ids: list[int], owner: str) -> int:
+        return max(len(token_ids) - len(self.tokenizer.encode_rendered(tail, owner)), 0)
 
     def prompt(self, chat: Conversation) -> Prompt:
         messages, images = self.images.open(in_order_of_calls(chat.messages), chat.tenant)  # images move with results
@@ -207,13 +207,13 @@ class Template:
         thinks = start in ("reasoning", "mid-reasoning")
 
         text = history + header
-        token_ids = self.tokenizer.encode_rendered(text)
+        token_ids = self.tokenizer.encode_rendered(text, chat.owner)
         turn = self._since_user_spoke(chat, text)
         is_all_text = not tools and start == "answer"
         return Prompt(
             token_ids,
-            stable_tokens=self._tokens_before(header, token_ids),
-            turn_start=0 if turn is None else self._tokens_before(turn, token_ids),
+            stable_tokens=self._tokens_before(header, token_ids, chat.owner),
+            turn_start=0 if turn is None else self._tokens_before(turn, token_ids, chat.owner),
             grammar=grammar.text(alternatives, thinks) if alternatives else None,
             grammar_field=chat.answer_form.field if chat.answer_form and chat.tool_choice != "required" else "tools",
             reasoning_end=THINK_END if thinks else None,

@@ -216,7 +216,7 @@ class Chat(Generation, ThinkingFields):
         chat = self.with_thinking(self.conversation())
         if not (messages := readable(chat.messages, chat.tools)):
             raise RequestError("messages", "holds nothing to answer; add a user's message")
-        return replace(chat, messages=messages, tenant=self._tenant.name)
+        return replace(chat, messages=messages, tenant=self._tenant.name, cache_salt=self.cache_salt or "")
 
     def shows_images(self, template: Template) -> bool:
         return template.images.are_in(self._chat.messages)

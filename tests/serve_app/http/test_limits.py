@@ -62,11 +62,11 @@ def calls_of(monkeypatch, owner, name):
 @pytest.mark.parametrize("case", PAST_LIMITS)
 def test_input_past_a_limit_is_refused_before_it_is_tokenised(script, client, monkeypatch, case):
     route, body, words = PAST_LIMITS[case]
-    encoded = calls_of(monkeypatch, Tokenizer, "encode")
+    encoded = calls_of(monkeypatch, Tokenizer, "_encode")
     reply = client.post(route, json=body())
     assert reply.status_code == 400 and words in reply.text, reply.text[:500]
     assert not script.requests and len(reply.text) < 1000
-    assert case == "aliases in a tool" or sum(len(text) for _, text in encoded) < 1000
+    assert case == "aliases in a tool" or sum(len(text) for _, text, *_ in encoded) < 1000
 
 
 def test_a_list_of_wrong_items_makes_one_error():
