@@ -23,7 +23,7 @@ from .shared_call import SharedCall
 from .stopping import Deadline, StoppingError
 from .versions import Version, usable
 
-_TOTALS = ("rounds", "preemptions", "learning_rounds", "learning_heads")
+_TOTALS = ("rounds", "mixed_steps", "preemptions", "learning_rounds", "learning_heads")
 
 
 class Api:
