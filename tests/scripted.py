@@ -16,12 +16,12 @@ from coppice.request import Logprobs, RequestLimits, Tree
 from coppice.text.tokenizer import Tokenizer
 from coppice.weights.hub import SMALL_FILES, fetch
 from serve_app.http.api import create_app
-from serve_app.http.chat.conversation import TAGS
 from tests.checkpoints import ROOT, SMOL
 
 CHAT, COMPLETIONS, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
 HELLO = {"messages": [{"role": "user", "content": "hi"}]}
 BREAK = "\uffff"  # in a script's text, the end of a token
+TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 RUNS = (1, 2, 3, 7, 16, 999)
 EOS, VOCABULARY = 2, 49152 + 64
 TEMPLATES = {form: ROOT / f"tests/data/templates/{form}.jinja" for form in ("xml", "json")}
@@ -41,7 +41,20 @@ SAVE = {
 ARGUMENTS = {"path": "a.txt", "body": "hi", "mode": 420}
 
 
+def kimi_calls(*calls, first=0):
+    written = (
+        f"<|tool_call_begin|>functions.{name}:{number}<|tool_call_argument_begin|>"
+        f"{json.dumps(arguments, ensure_ascii=False)}<|tool_call_end|>"
+        for number, (name, arguments) in enumerate(calls, first)
+    )
+    return f"<|tool_calls_section_begin|>{''.join(written)}<|tool_calls_section_end|>"
+
+
 def call(form, arguments=ARGUMENTS, name="save"):
+    if form == "llama":
+        return json.dumps({"name": name, "parameters": arguments}, ensure_ascii=False)
+    if form == "kimi":
+        return kimi_calls((name, arguments))
     if form == "json":
         return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}\n</tool_call>"
     values = {key: value if isinstance(value, str) else json.dumps(value) for key, value in arguments.items()}

@@ -5,26 +5,41 @@ import re
 import secrets
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from inspect import signature
 from itertools import takewhile
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jinja2
 
 from ..errors import ConfigError, RequestError
+from .calls.form import Form
+from .calls.forms import FORMS, form_shown_in
 from .controls import MARK, THINK, THINK_END, markers
+from .messages import Message, Tool
 from .results import in_order_of_calls
 
-Message = dict[str, Any]  # as in OpenAI's chat API, with `Content` as its content
-Schema = dict[str, Any]
 # How the text ends: with the header of a new answer, inside the last message, or just after the last message.
 Ending = Literal["header", "continue", "bare"]
 
+_MOST_REMEMBERED_CHARACTERS = 4096
 _TAG_ENDS = ("%}", "}}", "#}")
 _GO_TAG = re.compile(r"\{\{-?\s*((if|range|with)\s+)?[.$]\w")  # as in {{ .System }} and {{- range $i, $m := ...
 _QUESTION = {"role": "user", "content": "Is this question kept?"}
 _ANSWER = {"role": "assistant", "content": "This is its answer."}
+_SAMPLE_TOOL = Tool("look", "Looks a word up.", {"type": "object", "properties": {"word": {"type": "string"}}})
+_SAMPLE_WORD = "coppice"
+_SAMPLE_CALL = {
+    "id": "call00001",
+    "type": "function",
+    "function": {"name": "look", "arguments": {"word": _SAMPLE_WORD}},
+}
+_SAMPLE_LOOP: list[Message] = [
+    _QUESTION,
+    {"role": "assistant", "content": "", "tool_calls": [_SAMPLE_CALL]},
+    {"role": "tool", "tool_call_id": "call00001", "content": "A small wood."},
+]
 _LAST_BLOCK = re.compile(rf"{THINK}(?P<gap>\s*+)({THINK_END}\s*+)?\Z")  # open, or closed and empty
 _REMINDER_TAGS = ("<system-reminder>", "</system-reminder>")  # round what an agent adds in its user's name
 _ATTACHMENTS = re.compile(r"Attached \S+ from tool result:")  # how OpenCode sends a tool's images, in that name too
@@ -57,25 +72,6 @@ def without_images(content: Content) -> str:
 def without_billing_line(system_text: str) -> str:
     line = _BILLING_LINE.match(system_text)
     return system_text[line.end() :] if line else system_text
-
-
-@dataclass(frozen=True)
-class Tool:
-    name: str
-    description: str | None
-    parameters: Schema
-    strict: bool = False
-    deferred: bool = False  # it is defined later in the conversation, and not in the template's list
-
-    @classmethod
-    def from_function(cls, function: dict[str, Any]) -> "Tool":
-        """From the `function` of a tool in OpenAI's APIs."""
-        parameters = function.get("parameters") or {"type": "object", "properties": {}}
-        return cls(function["name"], function.get("description"), parameters, bool(function.get("strict")))
-
-    def for_template(self) -> dict[str, Any]:
-        described = {} if self.description is None else {"description": self.description}
-        return {"type": "function", "function": {"name": self.name, **described, "parameters": self.parameters}}
 
 
 def _arguments_as_object(arguments: Any) -> dict[str, Any]:
@@ -152,6 +148,12 @@ def _with_image_parts(message: Message) -> Message:
     return message | {"content": parts}
 
 
+def _with_calls_as_text(message: Message, form: type[Form]) -> Message:
+    functions = [call["function"] for call in message.get("tool_calls", ())]
+    texts = [message["content"], *(form.written(each["name"], each["arguments"]) for each in functions)]
+    return message | {"content": "\n".join(filter(None, texts))} if functions else message
+
+
 def _is_inline(setting: str) -> bool:
     return "{{" in setting or "{%" in setting
 
@@ -171,14 +173,22 @@ def _without_blank_tail(source: str) -> str:
     return stripped if stripped.endswith(_TAG_ENDS) else source
 
 
+class Calling(NamedTuple):
+    """What a template does about tool calls."""
+
+    form: type[Form] | None  # the one that it teaches, if the parser reads it
+    writes_past_calls: bool = True
+
+
 class ChatRenderer:
     """A chat template, which is checked as it is loaded. `tokenizer` is one of transformers'."""
 
     def __init__(self, tokenizer: Any, chat_template: str | None = None, allow_control_tokens: bool = False) -> None:
         """`chat_template` is the setting: a template or the path of one, to use in place of the model's own."""
         self._tokenizer = tokenizer
+        self._reserved_names = {"messages", "conversations", *signature(tokenizer.apply_chat_template).parameters}
         guarded = () if allow_control_tokens else tokenizer.added_tokens_decoder.values()
-        self._as_text, self._as_answered = markers(guarded)
+        self._as_text, self._as_answered = markers(guarded, [tag for form in FORMS.values() for tag in form.TAGS])
         if chat_template is None:
             templates = tokenizer.chat_template
             subject = "the model's own chat template"
@@ -198,6 +208,7 @@ class ChatRenderer:
         if templates is not None and (fault := self._fault()):
             raise ConfigError(f"{subject} {fault}; {fix}")
         self._takes_late_system = self._keeps_a_late_system_message()
+        self._usual_calling = lru_cache(maxsize=64)(self._find_calling)
 
     def _probe(self, *messages: Message, header: bool = False) -> str | None:
         """The text of a made-up conversation, or None if the template refuses it. A syntax error is let through."""
@@ -247,6 +258,18 @@ class ChatRenderer:
             return False
         return True
 
+    def _find_calling(self, variables: str) -> Calling:
+        try:
+            text = self._apply(_SAMPLE_LOOP, [_SAMPLE_TOOL], json.loads(variables), "header")
+        except RequestError:  # the template needs more, such as a system message
+            return Calling(form_shown_in(self.source))
+        return Calling(form_shown_in(text), _SAMPLE_WORD in text)
+
+    def calling(self, variables: dict[str, Any]) -> Calling:
+        """A variable may choose the form. A made-up conversation shows which, so that no one's text has a say."""
+        text = json.dumps(variables, default=str)
+        return self._usual_calling(text) if len(text) < _MOST_REMEMBERED_CHARACTERS else self._find_calling(text)
+
     def arranged(self, messages: Sequence[Message]) -> list[Message]:
         """The messages as the template gets them, such that a longer conversation keeps a shorter one's tokens.
 
@@ -278,6 +301,8 @@ class ChatRenderer:
         # The block's own two tags stay markup.
         block = re.fullmatch(rf"(\s*{THINK}|)(.*?)({THINK_END}|)", inline, re.DOTALL)
         assert block
+        if "tool_calls" in message:  # what an argument holds is never markup
+            marked["tool_calls"] = self._as_text(message["tool_calls"])
         return marked | {"content": block[1] + self._as_answered(block[2]) + block[3] + marked["content"]}
 
     def _with_begun_reasoning(self, prompt: str, message: Message, begun: str) -> str:
@@ -300,15 +325,25 @@ class ChatRenderer:
         if not self.source:
             raise RequestError("messages", "this model has no chat template; send a plain prompt, or set chat_template")
         variables = variables or {}
-        taken = {"messages", "conversations", *signature(self._tokenizer.apply_chat_template).parameters}
-        if reserved := sorted(taken.intersection(variables)):
-            raise RequestError("chat_template_kwargs", f"{reserved[0]} is not a template variable; leave it out")
         if ending == "continue" and (begun := begun_reasoning(messages[-1])):
             return self._with_begun_reasoning(self.render(messages[:-1], tools, variables), messages[-1], begun)
         tools = [tool for tool in tools if not tool.deferred] or tools  # with none, a template teaches no calls
+        shown = list(map(self._marked, self.arranged(messages)))
+        has_calls = tools or any("tool_calls" in message for message in shown)
+        form, writes_past_calls = self.calling(variables) if has_calls else Calling(None)
+        if form:
+            variables = variables | (form.variables(tools) if tools else {})
+            shown = form.history(shown)
+        if form and not writes_past_calls:
+            shown = [_with_calls_as_text(message, form) for message in shown]
+        return self._apply(shown, tools, variables, ending)
+
+    def _apply(self, marked: list[Message], tools: Sequence[Tool], variables: dict[str, Any], ending: Ending) -> str:
+        if reserved := sorted(self._reserved_names.intersection(variables)):
+            raise RequestError("chat_template_kwargs", f"{reserved[0]} is not a template variable; leave it out")
         try:
             return self._tokenizer.apply_chat_template(
-                list(map(self._marked, self.arranged(messages))),
+                marked,
                 tools=[self._as_text(tool.for_template()) for tool in tools] or None,
                 add_generation_prompt=ending == "header",
                 continue_final_message=ending == "continue",

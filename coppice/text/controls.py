@@ -14,7 +14,6 @@ import tokenizers
 from tokenizers import AddedToken, normalizers
 
 THINK, THINK_END = "<think>", "</think>"
-ANSWER_TAGS = (THINK, THINK_END, "<tool_call>", "</tool_call>")  # which models write, and replies are read by
 # Digits pass through every filter of a template unchanged. They are random only so that no text holds them by chance.
 MARK = str(10**19 + secrets.randbelow(9 * 10**19))
 _TAG = re.compile(r"<\S+>|\[\S+\]")
@@ -55,14 +54,14 @@ class Marker:
         return [self(item) for item in value] if isinstance(value, list) else value
 
 
-def markers(added: Collection[AddedToken]) -> tuple[Marker, Marker]:
+def markers(added: Collection[AddedToken], call_tags: Collection[str]) -> tuple[Marker, Marker]:
     """One for what people wrote, and one for the model's own earlier answers.
 
-    A reply shows the tokens that are not special, so in an answer their text stands for them. It hides the others, so
-    their text is something that the model spelt out. So is the text of the tags round reasoning, which it takes out.
+    A reply shows the tokens that are not special, so in an answer their text stands for them. It hides the others but
+    for `call_tags`, and takes out the tags round reasoning, so the text of those is something that the model spelt out.
     """
     controls = [token for token in added if _is_control(token)]
-    hidden = [token.content for token in controls if token.special and token.content not in ANSWER_TAGS]
+    hidden = [token.content for token in controls if token.special and token.content not in call_tags]
     thinking = [token.content for token in controls if token.content in (THINK, THINK_END)]
     return Marker([token.content for token in controls]), Marker(hidden + thinking)
 

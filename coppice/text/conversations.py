@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from .chat import Message
+from .messages import Message
 
 _SPEAKERS = {
     **dict.fromkeys(("system", "developer"), "system"),

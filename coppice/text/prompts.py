@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import ConfigError
-from .chat import Ending, Message, Tool
+from .chat import Ending
 from .conversations import as_messages, as_tools, is_turn
+from .messages import Message, Tool
 from .tokenizer import Tokenizer
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")

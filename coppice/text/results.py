@@ -4,11 +4,12 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from typing import Any
 
+from .messages import Message
+
 NO_RESULT = "[This call has no result.]"
-_Message = dict[str, Any]
 
 
-def _paired(ids: list[Any], messages: list[_Message]) -> list[_Message]:
+def _paired(ids: list[Any], messages: list[Message]) -> list[Message]:
     """The `messages` between one answer and the next, with a result in the place of each of the answer's calls.
 
     A result whose id names no call takes the first place that is left.
@@ -17,8 +18,8 @@ def _paired(ids: list[Any], messages: list[_Message]) -> list[_Message]:
     for place, identity in enumerate(ids):
         places[str(identity)].append(place)
     results = [message for message in messages if message["role"] == "tool"]
-    named: dict[int, _Message] = {}
-    others: deque[_Message] = deque()
+    named: dict[int, Message] = {}
+    others: deque[Message] = deque()
     for result in results:
         identity = result.get("tool_call_id")
         if identity and places[str(identity)]:
@@ -36,10 +37,10 @@ def _paired(ids: list[Any], messages: list[_Message]) -> list[_Message]:
     return [*messages[:first], *ordered, *(message for message in messages[first:] if message["role"] != "tool")]
 
 
-def in_order_of_calls(messages: Sequence[_Message]) -> list[_Message]:
-    done: list[_Message] = []
+def in_order_of_calls(messages: Sequence[Message]) -> list[Message]:
+    done: list[Message] = []
     ids: list[Any] = []  # of the latest answer's calls, which a client may spread over several messages
-    since: list[_Message] = []
+    since: list[Message] = []
     for message in messages:
         if message["role"] != "assistant":
             since.append(message)

@@ -12,8 +12,9 @@ from tokenizers.decoders import ByteLevel
 
 from ..errors import ConfigError, RequestError
 from ..weights.hub import SMALL_FILES, fetch
-from .chat import ChatRenderer, Ending, Message, Tool
+from .chat import ChatRenderer, Ending
 from .controls import MARK, MarkedEncoder
+from .messages import Message, Tool
 from .pieces import PieceCache, always_splits
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 from coppice import Delta, Request, RequestError
 from coppice.request import RequestLimits
+from coppice.text.calls.form import Piece
 from coppice.text.conversation_log import ConversationLog
 from coppice.text.tokenizer import Tokenizer
 
 from ..resume import Generate, GivenUpError
-from .chat.calls import Piece
 from .chat.template import Prompt
 from .errors import CRASHES_ENGINE, ApiError
 from .metrics import Metrics

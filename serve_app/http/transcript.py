@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from coppice import Delta
+from coppice.text.calls.form import Piece
+from coppice.text.calls.held import Quotations, Stops
 from coppice.text.tokenizer import Tokenizer
 
-from .chat.calls import Piece
-from .chat.held import Quotations, Stops
 from .chat.template import Prompt
 
 

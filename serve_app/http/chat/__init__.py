@@ -1,1 +1,1 @@
-"""Chats: from a conversation to a prompt and a grammar, and from the output to reasoning, text and tool calls."""
+"""A conversation as a prompt: its images, its reasoning and the form of its answer."""

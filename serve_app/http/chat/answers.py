@@ -6,10 +6,10 @@ from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from coppice import RequestError
-from coppice.text.chat import Schema
+from coppice.text.calls.grammars import json_rule, quoted
+from coppice.text.messages import Schema
 
 from .conversation import AnswerForm
-from .grammars import json_rule, quoted
 
 _LAYOUT = {"whitespace_pattern": r"[ \t]|\n[ \t]{0,40}"}  # bounded, so that a model cannot idle in it
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)

@@ -3,12 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from coppice.text.chat import Ending, Message, Tool
-from coppice.text.controls import ANSWER_TAGS
-
-TAGS = ANSWER_TAGS
-THINK, THINK_END, CALL, CALL_END = TAGS
-ToolForm = Literal["xml", "json"]
+from coppice.text.chat import Ending
+from coppice.text.messages import Message, Tool
 
 
 class AnswerForm(NamedTuple):

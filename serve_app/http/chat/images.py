@@ -8,7 +8,8 @@ from itertools import pairwise
 
 from coppice import RequestError
 from coppice.request import RequestLimits
-from coppice.text.chat import SHOWN_IMAGE, Content, Message
+from coppice.text.chat import SHOWN_IMAGE, Content
+from coppice.text.messages import Message
 from coppice.text.tokenizer import Tokenizer
 from coppice.vision.files import ImageReader
 from coppice.vision.places import Image

@@ -1,6 +1,5 @@
 """A model's chat template: what it can do, and the prompt, grammar and parser that it gives a conversation."""
 
-import re
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
@@ -9,26 +8,21 @@ from typing import Any
 
 from coppice import RequestError
 from coppice.grammar.constraint import CallMarks
-from coppice.text.chat import Message, Tool, begun_reasoning
+from coppice.text.calls.form import Form
+from coppice.text.calls.grammars import Grammar
+from coppice.text.calls.parser import Parser, Start
+from coppice.text.chat import begun_reasoning
+from coppice.text.controls import THINK, THINK_END
+from coppice.text.messages import Message, Tool
 from coppice.text.results import in_order_of_calls
 from coppice.text.tokenizer import Tokenizer
 from coppice.vision.places import Image
 
-from .calls import FUNCTION
-from .conversation import CALL, CALL_END, TAGS, THINK, THINK_END, Conversation, ToolForm, new_question, past_call
+from .conversation import Conversation, new_question
 from .effort import EffortWords
-from .grammars import Grammar
 from .images import ChatImages, position_among
-from .parser import Parser, Start
 
 EFFORT_BUDGETS = {"minimal": 256, "low": 2048}  # for templates that do not read `reasoning_effort` themselves
-_CALL_START = re.compile(rf"{CALL}\s*(?:(?P<xml>{FUNCTION})|{{)")
-_SAMPLE_TOOL = Tool("look", "Looks a word up.", {"type": "object", "properties": {"word": {"type": "string"}}})
-_SAMPLE_LOOP: list[Message] = [
-    {"role": "user", "content": "What is a coppice?"},
-    {"role": "assistant", "content": "", "tool_calls": [past_call("call00001", "look", {"word": "coppice"})]},
-    {"role": "tool", "tool_call_id": "call00001", "content": "A small wood."},
-]
 _ALL_TEXT = partial(Parser, "answer")
 
 
@@ -53,16 +47,6 @@ class Prompt:
     answered: bool = True  # false if scores are all that is wanted
 
 
-def _tool_form(text: str) -> ToolForm | None:
-    """The form of the first call that a prompt or a template shows, or None if the parser does not read it."""
-    uses_glm_form = "<arg_key>" in text  # a third form within the same tag
-    if CALL not in text or uses_glm_form:
-        return None
-    if start := _CALL_START.search(text):
-        return "xml" if start["xml"] else "json"
-    return "xml" if FUNCTION in text else "json"
-
-
 def _refuse_a_new_image(messages: list[Message]) -> None:
     """Someone who has just asked about an image is told. Any other gets a placeholder, so that the chat goes on."""
     question = new_question(messages)
@@ -83,21 +67,14 @@ class Template:
         self._effort_words = EffortWords(tokenizer.chat, dict(default_variables or {}))
         self._source = tokenizer.chat.source
 
-    def _form(self, variables: dict[str, Any]) -> ToolForm | None:
-        """A variable may choose it. A made-up conversation shows which, so that no one's text has a say."""
-        try:
-            return _tool_form(self.tokenizer.chat.render(_SAMPLE_LOOP, [_SAMPLE_TOOL], variables))
-        except RequestError:  # the template needs more, such as a system message
-            return _tool_form(self._source)
-
-    def _callable(self, chat: Conversation, form: ToolForm | None) -> list[Tool]:
+    def _callable(self, chat: Conversation, form: type[Form] | None) -> list[Tool]:
         """The tools that the answer may call."""
         if chat.tool_choice == "none":
             return []
         if chat.tools and not form:
             raise RequestError(
                 "tools",
-                f"this model's chat template has no {CALL} form; leave them out, or set chat_template",
+                "this model's chat template teaches no known form of call; leave them out, or set chat_template",
                 "unsupported_parameter",
             )
         if len({tool.name for tool in chat.tools}) < len(chat.tools):
@@ -148,16 +125,16 @@ class Template:
         return "either" if model_reasons and not reasoning_is_over else "answer"
 
     def _alternatives(
-        self, grammar: Grammar, chat: Conversation, form: ToolForm | None, tools: list[Tool]
+        self, grammar: Grammar, chat: Conversation, form: type[Form] | None, tools: list[Tool]
     ) -> list[str]:
         """The forms that the answer may take, as expressions of `grammar`; none, if it is free."""
         alternatives = []
         if chat.answer_form and chat.tool_choice != "required":
-            alternatives.append(grammar.answer(chat.answer_form.rule))
+            alternatives.append(grammar.rule(chat.answer_form.rule))
         may_write_text = chat.tool_choice == "auto" and not alternatives
         calls_are_free = may_write_text and len(tools) == len(chat.tools) and not any(tool.strict for tool in tools)
         if form and tools and not calls_are_free:
-            alternatives.append(grammar.calls(form, tools, chat.parallel_calls, after_text=may_write_text))
+            alternatives.append(form.calls(grammar, tools, chat.parallel_calls, after_text=may_write_text))
         return alternatives
 
     def _thinking_budget(self, chat: Conversation) -> int | None:
@@ -187,9 +164,8 @@ class Template:
         """With one token for each image that is shown."""
         _refuse_a_new_image(chat.messages)
         variables = self._effort_words.variables(chat.thinking, chat.effort, chat.variables)
-        form = self._form(variables) if chat.tools else None
+        form = self.tokenizer.chat.calling(variables).form if chat.tools else None
         tools = self._callable(chat, form)
-        calls_are_forbidden = bool(chat.tools) and not tools
         chat = replace(chat, variables=variables, tools=chat.tools if form else [])
         history, header = self._history_and_header(chat)
         grammar = Grammar(self.tokenizer.added_id)
@@ -201,9 +177,17 @@ class Template:
         budget = self._thinking_budget(chat)
         # For a grammar or a budget the engine must know that reasoning comes first, so the block is opened here.
         is_constrained = bool(alternatives) or budget is not None
-        if start == "either" and is_constrained and "enable_thinking" in self._source:
+        if start == "either" and is_constrained and self._effort_words.switch:
             start = "reasoning"
             header += f"{THINK}\n"
+        elif (
+            header
+            and start == "reasoning"
+            and variables.get("enable_thinking") is False
+            and not self._effort_words.switch
+        ):
+            start = "answer"  # the template always opens the block
+            header += f"\n{THINK_END}\n\n"
         thinks = start in ("reasoning", "mid-reasoning")
 
         text = history + header
@@ -218,8 +202,8 @@ class Template:
             grammar_field=chat.answer_form.field if chat.answer_form and chat.tool_choice != "required" else "tools",
             reasoning_end=THINK_END if thinks else None,
             thinking_budget=budget if thinks else None,
-            banned=self.tokenizer.added_id(CALL) if calls_are_forbidden else None,
-            call_marks=CallMarks(CALL, FUNCTION if form == "xml" else "{", CALL_END) if thinks and tools else None,
-            parser=partial(Parser, start, form or "json", tools, not chat.parallel_calls),
-            tags=() if is_all_text else TAGS,
+            banned=self.tokenizer.added_id(form.OPENING) if form and not tools else None,
+            call_marks=form.marks() if form and thinks and tools else None,
+            parser=partial(Parser, start, form or Form, tools, not chat.parallel_calls),
+            tags=() if is_all_text else (THINK, THINK_END, *(form.TAGS if form else ())),
         )

@@ -9,9 +9,9 @@ from pydantic import Field
 
 from coppice import Request, RequestError, SamplingParams
 from coppice.request import MOST_STOP_TOKENS, RequestLimits
+from coppice.text.calls.schema_work import check_schema_work
 
 from ..chat.conversation import Conversation
-from ..chat.schema_work import check_schema_work
 from ..chat.template import Prompt, Template
 from ..keys import Tenant
 from ..limits import (

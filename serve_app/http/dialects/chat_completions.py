@@ -7,7 +7,8 @@ from pydantic import Field, model_validator
 
 from coppice import RequestError
 from coppice.request import MOST_LOGPROBS
-from coppice.text.chat import Ending, Schema
+from coppice.text.chat import Ending
+from coppice.text.messages import Schema
 
 from ..chat.conversation import Conversation, past_call
 from ..run import Run, Update

@@ -9,8 +9,8 @@ from pydantic import Field, field_validator
 
 from coppice import RequestError, SamplingParams
 from coppice.request import MOST_LOGPROBS, Logprobs, RequestLimits, Tree
+from coppice.text.calls.grammars import Grammar
 
-from ..chat.grammars import Grammar
 from ..chat.template import Prompt, Template
 from ..errors import ApiError
 from ..limits import MOST_BATCH_BYTES, MOST_CHOICES, MOST_PROMPT_SCORES
@@ -266,7 +266,7 @@ class CompletionBody(Choices):
         special = self.add_special_tokens is not False
         form = self.answer_form(self.response_format)
         rules = Grammar(tokenizer.added_id)
-        held: Json = {"grammar": rules.text([rules.answer(form.rule)]), "grammar_field": form.field} if form else {}
+        held: Json = {"grammar": rules.text([rules.rule(form.rule)]), "grammar_field": form.field} if form else {}
         encoded = (tokenizer.encode(p, add_special_tokens=special) if isinstance(p, str) else p for p in self.prompt)
         is_scored = bool(self.echo) and self.logprobs is not None
         prompts = [Prompt(token_ids, **held, scored=is_scored, answered=answered) for token_ids in encoded]

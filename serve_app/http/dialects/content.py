@@ -15,7 +15,8 @@ from urllib.request import DataHandler, Request
 from pydantic import BeforeValidator
 
 from coppice import RequestError
-from coppice.text.chat import Image, Message, Tool, joined, without_billing_line
+from coppice.text.chat import Image, joined, without_billing_line
+from coppice.text.messages import Message, Tool
 
 from ..chat.conversation import new_question
 

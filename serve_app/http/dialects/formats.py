@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field
 
 from coppice import RequestError
-from coppice.text.chat import Schema
+from coppice.text.messages import Schema
 
 from ..chat.answers import as_choice, as_grammar, as_json, as_regex
 from ..chat.conversation import AnswerForm

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from coppice.request import RequestLimits
-from coppice.text.chat import Schema, Tool
+from coppice.text.messages import Schema, Tool
 
 from ..chat.conversation import Conversation, past_call
 from ..chat.template import Prompt

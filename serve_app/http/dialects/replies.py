@@ -8,7 +8,8 @@ from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..chat.calls import Piece
+from coppice.text.calls.form import Piece
+
 from ..errors import ApiError
 from ..run import Run, Update
 

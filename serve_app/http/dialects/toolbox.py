@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 from pydantic import field_validator, model_validator
 
 from coppice import RequestError
-from coppice.text.chat import Schema, Tool
+from coppice.text.messages import Schema, Tool
 
 from .strict import Strict, ToolName
 

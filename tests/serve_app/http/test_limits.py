@@ -15,11 +15,12 @@ import pytest
 
 from coppice.grammar import compiling
 from coppice.grammar.judge import Judge
-from coppice.text.chat import Tool
+from coppice.text.calls.forms import FORMS
+from coppice.text.calls.grammars import Grammar
+from coppice.text.calls.schema_work import check_schema_work
+from coppice.text.messages import Tool
 from coppice.text.tokenizer import Tokenizer
 from serve_app.http import door, limits
-from serve_app.http.chat.grammars import Grammar
-from serve_app.http.chat.schema_work import check_schema_work
 from serve_app.http.dialects.chat_completions import ChatBody
 from tests.checkpoints import ROOT
 from tests.hostile import PAST_LIMITS, TREE, fuzz_once, nested_definitions, real_tool, saying, with_schema, with_tools
@@ -110,7 +111,7 @@ def test_a_tools_grammar_and_the_work_on_it_grow_with_its_size():
     def cost(parameters):
         tools = [Tool("a", None, real_tool(parameters))]
         grammar = Grammar(lambda _: None)
-        return len(grammar.text([grammar.calls("xml", tools, True)])), check_schema_work(tools)
+        return len(grammar.text([FORMS["xml"].calls(grammar, tools, True)])), check_schema_work(tools)
 
     assert all(large < 11 * small for small, large in zip(cost(10), cost(100), strict=True))
 

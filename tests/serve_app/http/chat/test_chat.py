@@ -2,7 +2,6 @@
 
 import json
 import random
-from typing import NamedTuple
 
 import anthropic.types
 import jsonschema
@@ -11,11 +10,11 @@ import openai.types.responses
 import pytest
 from pydantic import TypeAdapter
 
-from coppice.grammar import Constraint, vocabulary
 from coppice.text.results import NO_RESULT
 from tests import scripted
 from tests.checkpoints import SMOL, shared
-from tests.scripted import ARGUMENTS, CHAT, EOS, HELLO, MESSAGES, RESPONSES, SAVE, VOCABULARY, call, events, spelt
+from tests.scripted import ARGUMENTS, CHAT, EOS, HELLO, MESSAGES, RESPONSES, SAVE, call, events, spelt
+from tests.serve_app.http.chat.served import Served, allowed
 
 TOOLS = {"tools": [{"type": "function", "function": SAVE}]}
 FLAT_TOOLS = {"tools": [{"type": "function", **SAVE}]}
@@ -25,43 +24,6 @@ PLAIN = {"chat_template_kwargs": {"enable_thinking": False}}
 OK = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"], "additionalProperties": False}
 SCHEMA = {"response_format": {"type": "json_schema", "json_schema": {"name": "ok", "schema": OK}}}
 SECOND = ARGUMENTS | {"path": "b.txt"}
-
-
-class Served(NamedTuple):
-    script: scripted.Script
-    client: object
-    form: str
-
-    def thought(self, text):
-        return ("<think>\n" if self.form == "json" else "") + text
-
-    def answer(self, text, **fields):
-        return scripted.answer(self.script, self.client, text, **fields)
-
-    def request(self, route=CHAT, **fields):
-        reply = self.client.post(route, json=({} if route == RESPONSES else HELLO) | fields)
-        assert reply.status_code == 200, reply.text
-        return self.script.requests[-1]
-
-    def constraint(self, **fields):
-        sampling = self.request(**fields).sampling
-        tokens = vocabulary(self.script.model, VOCABULARY, (EOS,))
-        budget = sampling.thinking_token_budget
-        return Constraint(tokens, sampling.grammar, sampling.reasoning_end, budget, sampling.call_marks)
-
-    def allows(self, text, **fields):
-        constraint = self.constraint(**fields)
-        for token in [*self.script.encode(text), EOS]:
-            if not allowed(constraint)[token]:
-                return False
-            constraint.advance([token])
-        return True
-
-
-def allowed(constraint):
-    mask = np.full((1, VOCABULARY // 32), -1, np.int32)
-    constraint.fill(mask, [0], [0])
-    return np.unpackbits(mask.view(np.uint8), bitorder="little")
 
 
 @pytest.fixture(scope="module")

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from coppice import RequestError
-from coppice.text.chat import Tool
-
+from ...errors import RequestError
+from ..messages import Tool
 from .parameters import branches
 
 # In entries of a dict or list that are copied or looked at. A million take about a tenth of a second.

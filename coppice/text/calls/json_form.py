@@ -1,9 +1,9 @@
-"""The JSON form of a call: `{"name": NAME, "arguments": {...}}`, with the keys in either order."""
+"""Reading a call whose arguments are a JSON object, or nearly one."""
 
 import re
+from typing import ClassVar
 
-from .calls import CALL_STEM, Calls
-from .conversation import CALL_END
+from .form import Form
 from .literals import read_literal, string_body
 from .parameters import types
 from .reader import Reading, Sink
@@ -15,9 +15,17 @@ _SCALAR = re.compile(r"[\w.+-]*")
 _HEX_DIGITS = re.compile(r"[0-9a-fA-F]*")
 
 
-class JsonCalls(Calls):
-    HEAD = "{"
-    LEFTOVERS = (*Calls.LEFTOVERS, "}")
+def _or_empty(arguments: str) -> str:
+    return "{}" if arguments in ("", "null", "None") else arguments
+
+
+class JsonForm(Form):
+    LEFTOVERS: ClassVar[tuple[str, ...]] = (*Form.LEFTOVERS, "}")
+
+    @property
+    def _whole_ends(self) -> tuple[str, ...]:
+        """The tags at which even broken JSON ends."""
+        return tuple(end if end.endswith(">") else f"{end}>" for end in self.CALL_ENDS)
 
     def _string(self, quote: str, sink: Sink) -> Reading[bool]:
         """After its opening quote. It reaches `sink` as JSON, whatever quotes, escapes and line breaks it had."""
@@ -41,7 +49,7 @@ class JsonCalls(Calls):
             scalar = yield from reader.span(_SCALAR)
             sink(scalar)
             return bool(scalar and (yield from reader.peek()))
-        while mark and mark != CALL_END:
+        while mark and mark not in self._whole_ends:
             if mark not in _QUOTES:
                 sink(mark)
                 depth += 1 if mark in _OPENING else -1
@@ -49,7 +57,7 @@ class JsonCalls(Calls):
                 return False
             if depth == 0:
                 return True
-            mark = yield from reader.until(sink, *_OPENING, *_CLOSING, *_QUOTES, CALL_END)
+            mark = yield from reader.until(sink, *_OPENING, *_CLOSING, *_QUOTES, *self._whole_ends)
         return False
 
     def _whole(self) -> Reading[str | None]:
@@ -85,7 +93,7 @@ class JsonCalls(Calls):
         """After the opening brace. Returns whether the call's own object is still open."""
         reader = self._reader
         self._write("{")
-        while not (mark := (yield from self._after("}", CALL_STEM))):
+        while not (mark := (yield from self._after("}", *self.CALL_ENDS))):
             read: list[str] = []
             is_key = yield from self._value(read.append)
             if not (is_key and (yield from self._after(":"))):
@@ -98,14 +106,13 @@ class JsonCalls(Calls):
             yield from reader.take(",")
         self._write("}")
         self.unfinished = False
-        if mark == CALL_STEM:  # the model forgot the closing braces
-            yield from self._tail()
+        yield from self._tail(mark)  # of a tag, if the model forgot the closing braces
         return mark == "}"
 
     def _pass_on_the_rest(self, start: str) -> Reading[None]:
         """Arguments that make no sense go to the client as they are, so that it can tell the model."""
         rest = [start]
-        if (yield from self._reader.until(rest.append, CALL_END)):
+        if (yield from self._reader.until(rest.append, *self._whole_ends)):
             self._write("".join(rest).rstrip().removesuffix("}"))
             self.unfinished = False
 
@@ -113,16 +120,29 @@ class JsonCalls(Calls):
         typed = self._values.from_literal(arguments, self._values.shapes)
         self._write(typed if typed.startswith("{") else arguments)
 
-    def read(self, opener: str) -> Reading[None]:
+    def _key(self) -> Reading[str | None]:
+        key = yield from self._whole()
+        return key if key is not None and (yield from self._after(":")) else None
+
+    def _all_arguments(self) -> Reading[bool]:
+        """Those of a call that has begun. Returns whether any object round them is still open."""
+        if (yield from self._reader.take("{")):
+            return (yield from self._arguments())
+        if (text := (yield from self._whole())) is None:
+            return False
+        self._write_whole(_or_empty(text))
+        self.unfinished = False
+        return True
+
+    def _named_object(self) -> Reading[None]:
+        """`"name": NAME, "arguments": {...}}` after its opening brace, with the keys in either order."""
         named = False
         # None until they are read. Arguments that come before the name wait here; streamed ones leave it empty.
         arguments: str | None = None
-        yield from self._skip_repeated_openers()
-        mark = yield from self._after("{")
+        mark: str | None = "{"
         while mark in ("{", ","):
-            key = yield from self._whole()
             mark = None
-            if key is None or not (yield from self._after(":")):
+            if (key := (yield from self._key())) is None:
                 break
             is_arguments = key in ("arguments", "parameters") and arguments is None
             if is_arguments and named and (yield from self._reader.take("{")):
@@ -132,7 +152,7 @@ class JsonCalls(Calls):
             elif (value := (yield from self._whole())) is None:
                 break
             elif is_arguments:
-                arguments = "{}" if value in ("", "null", "None") else value
+                arguments = _or_empty(value)
                 if named:
                     self._write_whole(arguments)
             elif key == "name" and value and not named:

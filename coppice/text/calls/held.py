@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Sequence
 
-from .calls import as_spelt, unspelt
+from .form import as_spelt, unspelt
 
 
 def _possible_start(text: str, strings: Collection[str], firsts: Collection[str]) -> int:

@@ -6,11 +6,11 @@ import random
 import jsonschema
 import pytest
 
-from coppice.text.chat import Tool
-from serve_app.http.chat import values
-from serve_app.http.chat.markdown import Markdown
+from coppice.text.calls import values
+from coppice.text.calls.markdown import Markdown
+from coppice.text.messages import Tool
+from tests.coppice.text.calls.parsing import arguments, parse
 from tests.scripted import ARGUMENTS, call
-from tests.serve_app.http.chat.parsing import arguments, parse
 
 FORMS = pytest.mark.parametrize("form", ["xml", "json"])
 SHOWN = {"path": "build", "body": "rm -r build"}

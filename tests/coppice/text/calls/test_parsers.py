@@ -9,14 +9,15 @@ import pytest
 import tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from coppice.text.chat import Tool
+from coppice.text.calls import reader
+from coppice.text.calls.forms import FORMS
+from coppice.text.calls.held import Stops
+from coppice.text.calls.parameters import branches, types
+from coppice.text.messages import Tool
 from coppice.text.tokenizer import Tokenizer
-from serve_app.http.chat import reader
-from serve_app.http.chat.held import Stops
-from serve_app.http.chat.parameters import branches, types
 from tests.checkpoints import SMOL
+from tests.coppice.text.calls.parsing import TOOLS, arguments, parse
 from tests.scripted import ARGUMENTS, call
-from tests.serve_app.http.chat.parsing import TOOLS, arguments, parse
 
 FRAGMENTS = [
     *("<think>", "</think>", "<tool_call>", "</tool_call>", "<function=save>", "<function=", "</function>"),
@@ -24,6 +25,7 @@ FRAGMENTS = [
     *("{", "}", "[", "]", '"', "\\", ":", ",", '"name": "save"', '"arguments": ', '{"name": "save", "arguments": {'),
     *("\n", "\n", "\n\n", " ", "word", "7", "é🦙", ".", "`", "```", "\n```\n", "\n~~~", "\n> ", "    ", "'", "\\u00"),
     *("</parameter", "</parameter/>", "</function", "</tool_call", "<parameter", "</body>", "<body", "True", "("),
+    *(*FORMS["kimi"].TAGS, "functions.save:1", ";"),
 ]
 
 
@@ -31,7 +33,7 @@ def noise(rng, most):
     return "".join(rng.choices(FRAGMENTS, k=rng.randrange(most)))
 
 
-@pytest.mark.parametrize("form", ["xml", "json"])
+@pytest.mark.parametrize("form", FORMS)
 def test_one_result_however_the_text_is_cut(form):
     rng, with_calls = random.Random(0), 0
     for _ in range(1500):
@@ -52,10 +54,10 @@ def test_one_result_however_the_text_is_cut(form):
         with_calls += wanted[3]
         if form == "xml" and wanted[3]:
             assert all(isinstance(json.loads(written), dict) for _, written in wanted[2])
-    assert with_calls > 200
+    assert with_calls > (100 if form == "llama" else 200)  # with no tag, less noise is forgiven
 
 
-@pytest.mark.parametrize("form", ["xml", "json"])
+@pytest.mark.parametrize("form", FORMS)
 def test_any_string_survives(form):
     rng = random.Random(1)
     # What the XML form cannot tell from the end of a value.
@@ -63,7 +65,7 @@ def test_any_string_survives(form):
     ambiguous = re.compile(rf"{closed}|\n<parameter=mode>|\n</function[^<>]*>?\s*</tool_call")
     for _ in range(600):
         sent = ARGUMENTS | {"body": noise(rng, 8)}
-        if form == "json" or not ambiguous.search("\n" + sent["body"]):
+        if form != "xml" or not ambiguous.search("\n" + sent["body"]):
             assert arguments(call(form, sent), form) == [sent]
 
 
@@ -130,6 +132,14 @@ def test_an_empty_xml_string_that_is_not_among_the_choices_is_left_out():
         ("xml", call("xml").removesuffix("</tool_call>")),
         ("json", call("json").removesuffix("</tool_call>")),
         ("json", call("json").replace("}}", "}")),
+        ("kimi", call("kimi").replace("|>", "|>\n")),
+        ("kimi", call("kimi").replace("<|tool_calls_section_begin|>", "").replace("functions.", "")),
+        ("kimi", call("kimi").replace("<|tool_call_end|>", "")),
+        ("kimi", call("kimi").replace("420}", "420")),
+        ("llama", call("llama").replace("{", '{"type": "function", ', 1)),
+        ("llama", call("llama").replace("parameters", "arguments").replace("420", '"420"')),
+        ("llama", call("llama", json.dumps(ARGUMENTS))),
+        ("llama", json.dumps({"name": "save", "parameters": ARGUMENTS}, indent=2)),
         ("json", call("json").replace("arguments", "parameters")),
         ("json", call("json", json.dumps(ARGUMENTS))),
         ("json", f"<tool_call>{json.dumps({'arguments': ARGUMENTS, 'id': 1, 'name': 'save'}, indent=1)}</tool_call>"),
@@ -169,6 +179,8 @@ def test_stop_strings_cut_at_the_first_to_end():
         ("xml", "answer", "<function=save><parameter=mode>1</parameter>", " "),
         *(("json", "answer", '<tool_call>{"name": "save", "arguments": {"a": ', u) for u in ("[", '\\"', '"')),
         ("json", "answer", "", '<tool_call>{"a": '),
+        *(("llama", "answer", "", unit) for unit in ("{", '{"name": "save", ')),
+        *(("kimi", "answer", "<|tool_call_begin|>", unit) for unit in ("a", "<|tool_call_begin|>")),
         *(("xml", "answer", head, "<tool_call>") for head in ("```\n", "`", "> ", "as in ")),
         *(("xml", "answer", "<function=save></function>", unit) for unit in ("</function>", "</parameter", "`")),
         *(("xml", "answer", "<function=save><parameter=body>", u) for u in ("</parameter", "</body>", "</param ")),

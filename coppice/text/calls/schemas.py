@@ -3,8 +3,7 @@
 import re
 from typing import Any
 
-from coppice.text.chat import Schema
-
+from ..messages import Schema
 from .parameters import referred
 
 # Where a schema holds others: one or a list of them, or one for each name.

@@ -5,9 +5,8 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from coppice import RequestError
-from coppice.text.chat import Schema, Tool
-
+from ...errors import RequestError
+from ..messages import Schema, Tool
 from .literals import Fraction, read_json, read_literal
 from .parameters import branches, type_of, types
 from .schema_work import MOST_FOR_A_TOOL, Meter

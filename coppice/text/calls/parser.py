@@ -4,18 +4,14 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Literal
 
-from coppice.text.chat import Tool
-
-from .calls import Calls, Piece, unspelt
-from .conversation import CALL, THINK, THINK_END, ToolForm
-from .json_calls import JsonCalls
+from ..controls import THINK, THINK_END
+from ..messages import Tool
+from .form import Form, Piece, unspelt
 from .markdown import Markdown
 from .reader import Reader, Reading
-from .xml_calls import XmlCalls
 
 # Where the output begins. With `either`, the model may open a reasoning block itself.
 Start = Literal["reasoning", "mid-reasoning", "either", "answer"]
-_FORMS: dict[ToolForm, type[Calls]] = {"xml": XmlCalls, "json": JsonCalls}
 _LINE_BREAKS = re.compile(r"[\r\n]*")
 
 
@@ -25,7 +21,7 @@ class Parser:
     def __init__(
         self,
         start: Start,
-        form: ToolForm = "json",
+        form: type[Form] = Form,
         tools: Sequence[Tool] = (),
         one_call: bool = False,
         before_stop: Callable[[str], str] = str,
@@ -37,7 +33,7 @@ class Parser:
         self._tools = tools
         self._one_call = one_call
         self._reader = Reader()
-        self._calls = _FORMS[form](self._reader, tools, self._emit_of_call)
+        self._calls = form(self._reader, tools, self._emit_of_call)
         self._markdown = Markdown()
         self._doubted: list[Piece] | None = None  # the pieces of a call that may yet prove to be talk
         self._openers = self._calls.OPENERS if tools else ()
@@ -76,7 +72,7 @@ class Parser:
 
     def _say(self, text: str) -> None:
         """Passes on reasoning or text, but holds back the blank space at its end."""
-        if self._tools:
+        if self._tools and self._form.IS_EVER_QUOTED:
             self._markdown.add(text)
         kind: Literal["reasoning", "text"] = "reasoning" if self.thinking else "text"
         if body := text.rstrip():
@@ -123,17 +119,17 @@ class Parser:
         """
         reader = self._reader
         held: list[str] = []
-        marks = (THINK_END, CALL) if self._tools else (THINK_END,)
-        while (yield from reader.until(self._say, *marks)) == CALL:
+        openings = [self._form.OPENING] if self._tools and self._form.marks() else []
+        while (opening := (yield from reader.until(self._say, THINK_END, *openings))) and opening != THINK_END:
             if self._markdown.shows_next_tag():
-                self._say(CALL)
+                self._say(opening)
                 continue
             gap = yield from reader.span()
             if head := (yield from reader.take(self._calls.HEAD)):
-                held = [CALL, gap, head]
+                held = [opening, gap, head]
                 yield from reader.until(held.append, THINK_END)
                 break
-            self._say(CALL + gap)
+            self._say(opening + gap)
         self.thinking = False
         yield from reader.span(_LINE_BREAKS)
         gap = ""
@@ -188,7 +184,9 @@ class Parser:
             self._broken |= calls.unfinished
             return True
         text = "".join(record)
-        is_a_stray_tag = calls.count and text.strip() == CALL  # written in place of the last call's closing tag
+        is_a_stray_tag = (
+            calls.count and text.strip() == calls.OPENING
+        )  # written in place of the last call's closing tag
         if (yield from reader.peek()) or not (reader.cut or is_a_stray_tag):
             self._say(text)
         return False

@@ -3,10 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from referencing import Registry, Resource
-from referencing.exceptions import Unresolvable
-
-from coppice.text.chat import Schema
+from ..messages import Schema
 
 _TYPES = {
     type(None): "null",
@@ -22,6 +19,9 @@ _MOST_BRANCHES = 1000
 
 def referred(root: Schema, reference: str) -> Schema | None:
     """The part of `root` that a `$ref` points to. The registry holds `root` alone, and has no way to fetch more."""
+    from referencing import Registry, Resource  # only a server needs it
+    from referencing.exceptions import Unresolvable
+
     resolver = Registry().with_resource("", Resource.opaque(root)).resolver()
     try:
         found = resolver.lookup(reference).contents

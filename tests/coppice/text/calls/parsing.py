@@ -2,8 +2,9 @@
 
 import json
 
-from coppice.text.chat import Tool
-from serve_app.http.chat.parser import Parser
+from coppice.text.calls.forms import FORMS
+from coppice.text.calls.parser import Parser
+from coppice.text.messages import Tool
 from tests.scripted import SAVE
 
 TOOLS = [Tool(**SAVE)]
@@ -11,7 +12,7 @@ TOOLS = [Tool(**SAVE)]
 
 def parse(chunks, form="xml", start="answer", tools=TOOLS, cut=False, one_call=False):
     """(reasoning, text, [(name, arguments)], whether the calls are whole)."""
-    parser = Parser(start, form, tools, one_call)
+    parser = Parser(start, FORMS[form], tools, one_call)
     for chunk in chunks:
         parser.feed(chunk)
     parser.end(cut)

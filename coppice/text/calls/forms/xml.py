@@ -1,15 +1,23 @@
-"""The XML form of a call: `<function=NAME>`, then `<parameter=KEY>` and a value on lines of their own for each one."""
+"""Qwen3.5's and 3.6's form: within `<tool_call>`, `<function=NAME>` and a `<parameter=KEY>` for each value."""
 
 import json
 import re
-from typing import Literal, NamedTuple
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
 
-from .calls import CALL_STEM, FUNCTION, FUNCTION_STEM, PARAMETER_STEM, Calls, as_spelt
-from .conversation import CALL
-from .parameters import types
-from .reader import Reading, Sink
-from .values import Options, allows_empty_string
+from ...messages import Schema, Tool
+from ..form import CALL, CALL_END, CALL_STEM, Form, as_spelt
+from ..grammars import ANY, Grammar, quoted, without
+from ..parameters import branches, properties, types
+from ..reader import Reading, Sink
+from ..schemas import enforceable
+from ..values import Options, allows_empty_string
 
+FUNCTION, FUNCTION_END = "<function=", "</function>"
+PARAMETER, PARAMETER_END = "<parameter=", "</parameter>"
+FUNCTION_STEM = FUNCTION_END.removesuffix(">")
+PARAMETER_STEM = "</param"
+_CALL_START = re.compile(rf"{CALL}\s*({FUNCTION}|{{)")
 Kind = Literal["parameter", "parameter end", "function end", "call end", "text"]
 _OPENING_FUNCTION = FUNCTION.removesuffix("=")
 _OPENING_PARAMETER = "<parameter"
@@ -35,9 +43,83 @@ def _drop(text: str) -> None:
     pass
 
 
-class XmlCalls(Calls):
-    OPENERS = (CALL, FUNCTION, as_spelt(CALL))
+def _raw_string(schema: Schema, raw: str) -> str:
+    """A string as the XML form writes it, with no quotes or escapes."""
+    if isinstance(schema.get("enum"), list):
+        return " | ".join(map(quoted, schema["enum"]))
+    terms = [raw]
+    if "minLength" in schema or "maxLength" in schema:
+        least = schema["minLength"] if type(schema.get("minLength")) is int else 0
+        most = schema["maxLength"] if type(schema.get("maxLength")) is int else ""
+        terms.append(f"/(?s:.{{{least},{most}}})/")
+    if isinstance(pattern := schema.get("pattern"), str):
+        from llguidance import regex_to_lark  # only a server needs it
+
+        # A schema's pattern may match anywhere, unless it is anchored.
+        anchored_at_start = pattern.startswith("^")
+        anchored_at_end = pattern.endswith("$") and not pattern.endswith("\\$")
+        inner = pattern.removeprefix("^")
+        if anchored_at_end:
+            inner = inner.removesuffix("$")
+        before = "" if anchored_at_start else ANY
+        after = "" if anchored_at_end else ANY
+        terms.append(f"({before} /(?:{regex_to_lark(inner, 'dw')})/ {after})")
+    return " & ".join(terms)
+
+
+def _call_rule(grammar: Grammar, tool: Tool) -> str:
+    shapes = []
+    for shape in branches(tool.parameters, tool.parameters):
+        listed = shape.get("required")
+        names = listed if isinstance(listed, list) else []
+        required = dict.fromkeys(name for name in names if isinstance(name, str))
+        declared = properties(shape)
+        items = [
+            _parameter_rule(grammar, tool, key, declared.get(key)) + ("" if key in required else "?")
+            for key in dict.fromkeys([*declared, *required])
+        ]
+        shapes.append(" ".join([*items, quoted(FUNCTION_END + "\n")]))
+    head = f"\n{FUNCTION}{tool.name}>\n"
+    return f"{quoted(head)} ({' | '.join(shapes)})"
+
+
+def _parameter_rule(grammar: Grammar, tool: Tool, key: str, schema: Any) -> str:
+    head = quoted(f"{PARAMETER}{key}>\n")
+    end = quoted(f"\n{PARAMETER_END}\n")
+    raw = grammar.rule(without(PARAMETER, PARAMETER_END, FUNCTION_END), "RAW")
+    found = list(branches(tool.parameters, schema))
+    strings = [_raw_string(enforceable(branch), raw) for branch in found if branch.get("type", "string") == "string"]
+    # A value and its closing tag are one lexeme, as the lexer would otherwise run past the value's end.
+    values = [grammar.rule(f"({string}) {end}", "VALUE") for string in strings]
+    takes_any_text = raw in strings  # which covers the JSON of every other type
+    if not takes_any_text:
+        others = (branch for branch in found if branch.get("type", "string") != "string")
+        values += [f"{grammar.value(tool, branch)} {end}" for branch in others]
+    return grammar.rule(f"{head} ({' | '.join(values)})")
+
+
+class XmlForm(Form):
+    OPENING = CALL
     HEAD = FUNCTION
+    CLOSING = CALL_END
+    TAGS = (CALL, CALL_END)
+    OPENERS = (CALL, FUNCTION, as_spelt(CALL))
+
+    @classmethod
+    def is_shown_in(cls, text: str) -> bool:
+        """The first call decides, since Hermes' form has the same outer tag."""
+        start = _CALL_START.search(text)
+        return start[1] == FUNCTION if start else CALL in text and FUNCTION in text
+
+    @classmethod
+    def written(cls, name: str, arguments: dict[str, Any]) -> str:
+        texts = {key: v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for key, v in arguments.items()}
+        parameters = "".join(f"{PARAMETER}{key}>\n{text}\n{PARAMETER_END}\n" for key, text in texts.items())
+        return f"{CALL}\n{FUNCTION}{name}>\n{parameters}{FUNCTION_END}\n{CALL_END}"
+
+    @classmethod
+    def after_opening(cls, grammar: Grammar, tools: Sequence[Tool], several: bool) -> str:
+        return cls._each_in_its_tags(grammar, " | ".join(_call_rule(grammar, tool) for tool in tools), several)
 
     def _name(self, start: str = "") -> Reading[tuple[str, str]]:
         """The rest of an opening tag: its name, or nothing if it has none, and the text that was read.
@@ -59,7 +141,7 @@ class XmlCalls(Calls):
         if kind == "parameter":
             key, text = yield from self._name()
             return Tag(kind if key else "text", mark + text, key)
-        tail = yield from self._tail()
+        tail = yield from self._tail(mark)
         is_cut_off = not tail.endswith(">") and not (yield from self._reader.peek()) and self._reader.cut
         return Tag("text" if is_cut_off else kind, mark + tail)
 

@@ -1,0 +1,190 @@
+"""Kimi's, Llama 3's and SmolLM3's templates through the routes: their calls, their history and their switches."""
+
+import json
+import random
+
+import jsonschema
+import numpy as np
+import pytest
+
+from coppice.text.calls.forms import FORMS
+from coppice.weights.hub import fetch
+from tests.checkpoints import ROOT, shared
+from tests.scripted import ARGUMENTS, CHAT, EOS, HELLO, MESSAGES, RESPONSES, SAVE, call, kimi_calls, serving, with_tags
+from tests.serve_app.http.chat.served import Served, allowed
+
+ASKED = HELLO["messages"][0]
+TOOLS = {"tools": [{"function": SAVE}, {"function": {"name": "rest"}}]}
+OFF = {"enable_thinking": False}
+SECOND = ARGUMENTS | {"path": "b.txt"}
+TEMPLATES = {
+    "kimi": lambda: ROOT / "tests/data/templates/kimi.jinja",
+    "Kimi-K2.5": lambda: shared("models/moonshotai--Kimi-K2.5.chat_template.jinja"),
+    "llama": lambda: ROOT / "tests/data/templates/llama.jinja",
+    "SmolLM3": lambda: fetch("model", "HuggingFaceTB/SmolLM3-3B", ("chat_template.jinja",)) / "chat_template.jinja",
+}
+FORM_OF = {"kimi": "kimi", "Kimi-K2.5": "kimi", "llama": "llama", "SmolLM3": "json"}
+
+
+@pytest.fixture(scope="module")
+def tagged(tmp_path_factory):
+    return with_tags(tmp_path_factory.mktemp("tagged"), FORMS["kimi"].TAGS)
+
+
+@pytest.fixture(scope="module")
+def server(request, tagged):
+    with serving(tagged, chat_template=str(TEMPLATES[request.param]())) as pair:
+        yield Served(*pair, FORM_OF[request.param])
+
+
+@pytest.fixture
+def chat(server):
+    server.script.reset()
+    return server
+
+
+def on(*names):
+    return pytest.mark.parametrize("server", names or list(TEMPLATES), indirect=True)
+
+
+def two_calls(form):
+    if form == "kimi":
+        return kimi_calls(("save", ARGUMENTS), ("save", SECOND))
+    return f"{call(form)}{'; ' if form == 'llama' else chr(10)}{call(form, SECOND)}"
+
+
+def answered(*identities):
+    """One call for each id, and their results in the other order."""
+    texts = (json.dumps(arguments) for arguments in (ARGUMENTS, SECOND))
+    made = [{"id": each, "function": {"name": "save", "arguments": next(texts)}} for each in identities]
+    results = [{"role": "tool", "tool_call_id": each, "content": f"saved {each}"} for each in identities]
+    return [{"role": "assistant", "tool_calls": made}, *reversed(results)]
+
+
+@on()
+def test_calls_are_read_whole_and_streamed(chat):
+    found = chat.answer(f"Saving.\n{two_calls(chat.form)}", runs=(1, 3, 999), **TOOLS, **OFF)
+    assert (found.content, found.arguments, found.finish_reason) == ("Saving.", [ARGUMENTS, SECOND], "tool_calls")
+    one = chat.answer(two_calls(chat.form), runs=(1,), parallel_tool_calls=False, **TOOLS, **OFF)
+    assert one.arguments == [ARGUMENTS]
+    assert chat.answer(call(chat.form, {}, "rest"), runs=(1,), **TOOLS, **OFF).calls == (("rest", "{}"),)
+    chat.script.text = call(chat.form)
+    cut = chat.answer(
+        chat.script.text, runs=(1,), max_tokens=len(chat.script.encode(chat.script.text)) - 6, **TOOLS, **OFF
+    )
+    assert cut.finish_reason == "length" and cut.calls[0][1].startswith('{"path": "a.txt"')
+
+
+@on()
+def test_past_calls_are_shown_as_the_model_wrote_them(chat):
+    chat.request(messages=[ASKED, *answered("x", "y")], **TOOLS)
+    prompt = chat.script.prompt
+    written = (
+        [call("llama"), "saved x", call("llama", SECOND)] if chat.form == "llama" else [two_calls(chat.form), "saved x"]
+    )
+    places = [prompt.index(text) for text in (*written, "saved y")]
+    assert places == sorted(places)
+
+
+@on()
+def test_tool_choice_allows_just_what_it_asks_for(chat):
+    one, other = call(chat.form), call(chat.form, {}, "rest")
+    texts = {
+        "one": one,
+        "other": other,
+        "wrong": call(chat.form, {"path": 1}),
+        "talk": "No {a}.",
+        "both": f"So.\n{one}",
+    }
+    strict = [{"function": tool["function"] | {"strict": True}} for tool in TOOLS["tools"]]
+    for fields, wanted in (
+        ({"tool_choice": "required"}, "one other"),
+        ({"tool_choice": {"type": "function", "function": {"name": "save"}}}, "one"),
+        ({"tools": strict}, "one other talk both"),
+    ):
+        assert [name for name, text in texts.items() if chat.allows(text, **TOOLS | fields, **OFF)] == wanted.split()
+    assert chat.allows(two_calls(chat.form), **TOOLS, **OFF, tool_choice="required") == (chat.form != "llama")
+    assert not chat.answer(one, runs=(1,), tool_choice="none", **TOOLS, **OFF).calls
+
+
+@on("kimi", "llama")
+def test_whatever_a_required_call_allows_is_parsed_to_valid_arguments(chat):
+    fields = {"text": {"type": "string", "maxLength": 5}, "flag": {"type": "boolean"}}
+    schema = {"type": "object", "properties": fields, "required": ["text"]}
+    named = {"function": {"name": "f", "parameters": schema}}
+    body, rng = {"tools": [named], "tool_choice": {"type": "function", **named}} | OFF, random.Random(0)
+    for _ in range(4):
+        constraint, tokens = chat.constraint(**body), []
+        while EOS not in tokens:
+            tokens.append(int(rng.choice(np.flatnonzero(allowed(constraint)))))
+            assert constraint.advance(tokens[-1:]) and len(tokens) < 200
+        (found,) = chat.answer(chat.script.tokenizer.decode(tokens), runs=(7,), **body).arguments
+        jsonschema.validate(found, schema)
+
+
+@on("kimi", "Kimi-K2.5", "SmolLM3")
+def test_every_way_to_turn_reasoning_off_reaches_the_templates_own_switch(chat):
+    assert chat.answer(chat.thought("hmm</think>Yes"), runs=(1,))[::3] == ("Yes", "hmm")
+    variables = ({"chat_template_kwargs": {name: False}} for name in ("enable_thinking", "thinking"))
+    for fields in (OFF, {"reasoning_effort": "none"}, {"thinking": {"type": "disabled"}}, *variables):
+        chat.request(**fields)
+        assert chat.script.prompt.rstrip().endswith("</think>") and chat.script.prompt.count("</think>") == 1
+    for route, body in ((MESSAGES, {}), (RESPONSES, {"input": "hi", "reasoning": {"effort": "none"}})):
+        chat.request(route, **body)
+        assert chat.script.prompt.rstrip().endswith("</think>")
+    assert chat.request(thinking_token_budget=5).sampling.reasoning_end and chat.script.prompt.count("<think>\n") <= 1
+
+
+@pytest.mark.parametrize(
+    ("header", "closed"),
+    [
+        ("<think>{{ '</think>' if no_reasoning }}", "<think></think>"),
+        ("{{ '' if use_thinking is false else '<think>' }}{# </think> #}", "hi"),
+        ("<think>{# </think> #}", "<think>\n</think>\n\n"),  # it has no switch, so the block is closed for it
+    ],
+)
+def test_a_switch_is_found_by_what_it_does(tagged, header, closed):
+    template = "{{ messages[0].content }}{% if add_generation_prompt %}" + header + "{% endif %}"
+    with serving(tagged, chat_template=template, default_chat_template_kwargs=OFF) as (script, client):
+        assert client.post(CHAT, json=HELLO).json()["choices"][0]["message"]["content"] == "ok"
+        assert script.prompt.endswith(closed)
+        client.post(CHAT, json=HELLO | {"enable_thinking": True})
+        assert script.prompt == "hi<think>"
+
+
+@on("kimi", "Kimi-K2.5")
+def test_kimi_is_shown_its_own_ids_and_its_tools_in_typescript(chat):
+    chat.request(messages=[ASKED, *answered("x", "y"), *answered("toolu_1")], **TOOLS)
+    prompt = chat.script.prompt
+    assert kimi_calls(("save", ARGUMENTS), first=2) in prompt
+    for number, identity in enumerate(["x", "y", "toolu_1"]):
+        assert f"## Return of functions.save:{number}\nsaved {identity}" in prompt
+    assert (
+        "# Tools\n\n## functions\nnamespace functions {\n// Writes a file.\ntype save = (_: {\n  body: string,\n"
+        "  path: string,\n  mode?: number | null\n}) => any;\ntype rest = (_: {}) => any;\n}\n"
+    ) in prompt
+    chat.request(tools=[{"function": {"name": "odd", "parameters": {"properties": {"a": {"const": 1}}}}}])
+    assert '"const"' in chat.script.prompt  # it has no such declaration, so its JSON is shown
+
+
+@on("kimi")
+def test_kimis_calls_are_known_by_their_tokens_alone(chat):
+    found = chat.answer(f"Run `ls:{call('kimi')}", runs=(1,), **TOOLS, **OFF)
+    assert (found.content, found.arguments) == ("Run `ls:", [ARGUMENTS])
+    assert chat.answer(f"go{call('kimi')}", runs=(1,), **TOOLS).arguments == [ARGUMENTS]  # the reasoning is not closed
+    assert chat.allows(f"go{two_calls('kimi')}", thinking_token_budget=3, **TOOLS)
+
+
+@on("llama")
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"name": "Ann", "parameters": {}}',
+        '{"name": "save"}',
+        "a {b} {",
+        '{"a": {"b": 1}}',
+        f"```\n{call('llama')}\n```",
+    ],
+)
+def test_llamas_other_json_stays_text(chat, text):
+    assert chat.answer(text, runs=(1, 999), **TOOLS)[::4] == (text, ())
