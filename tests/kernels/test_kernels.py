@@ -113,6 +113,15 @@ def test_prefill_attention(dtype):
     check("prefill_attention", q, gate, kv, pages, ints(spans), max(span[3] for span in spans))
 
 
+@each_dtype
+@pytest.mark.parametrize("start", [0, 126, 300])
+def test_a_short_turn_splits_its_keys(dtype, start):
+    """With splits to spare, and with one that starts among the turn's own rows."""
+    kv, pages = paged([start + 5], dtype)
+    q, gate = 2 * randn(5, HEADS, HEAD_DIM, dtype=dtype), randn(5, HEADS * HEAD_DIM, dtype=dtype)
+    check("prefill_attention", q, gate, kv, pages, ints([(0, start, 0, 5)]), 5)
+
+
 @pytest.mark.gpu
 def test_prefill_attention_at_128k():
     kv, pages = paged([131_200], torch.bfloat16)

@@ -2,14 +2,14 @@
 
 import math
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ..int8_kv import Kv, numbers_and_scales
 from ..layouts import PAGE_SIZE
-from .hardware import hardware, tile
+from .hardware import hardware
+from .merge import MOST_SPLITS, merge, room_for_parts, store_no_part
 from .softmax import (
     choose_tiling,
     empty_softmax,
@@ -22,7 +22,6 @@ from .softmax import (
 )
 
 _PAGE = tl.constexpr(PAGE_SIZE)
-_MOST_SPLITS = 32
 
 
 @triton.jit
@@ -68,18 +67,20 @@ def _tree_attention(
     PIECES: tl.constexpr,
     PINNED: tl.constexpr,
 ) -> None:
-    """With `sums_ptr`, writes one partial result per split for `_merge`; without, the final result."""
+    """With `sums_ptr`, writes one partial result per split for `merge`; without, the final result."""
     kv_head, split = (tl.program_id(1) % KV_HEADS).to(tl.int64), tl.program_id(1) // KV_HEADS
     root = tl.program_id(2) * nodes
     length = tl.load(positions_ptr + root)
     pages_ptr += tl.load(slots_ptr + tl.program_id(2)) * pages_stride
     first, share, used = _shares(length, splits, WINDOW)
-    if split >= used:
-        return
     query = tl.program_id(0) * BM + tl.arange(0, BM)
     inside = query < nodes * GROUP
     row = root + tl.minimum(query // GROUP, nodes - 1)
     head = (tl.program_id(1) % KV_HEADS) * GROUP + query % GROUP
+    if split >= used:
+        if sums_ptr is not None:
+            store_no_part(sums_ptr, (row * KV_HEADS * GROUP + head) * splits + split, inside)
+        return
     q = load_queries(q_ptr + (row * KV_HEADS * GROUP + head) * D, D, PIECES, PINNED, scales_ptr is not None)
     state = empty_softmax(BM, D, PIECES)
     DTYPE: tl.constexpr = q_ptr.dtype.element_ty
@@ -127,32 +128,6 @@ def _tree_attention(
             )
 
 
-@triton.jit(do_not_specialize=["nodes", "splits"])
-def _merge(
-    parts_ptr: tl.tensor,
-    sums_ptr: tl.tensor,
-    positions_ptr: tl.tensor,
-    gate_ptr: tl.tensor,
-    out_ptr: tl.tensor,
-    nodes: tl.tensor,
-    splits: tl.tensor,
-    WINDOW: tl.constexpr,
-    GATE_STRIDE: tl.constexpr,
-    HEADS: tl.constexpr,
-    D: tl.constexpr,
-    SPLITS: tl.constexpr,
-) -> None:
-    row, head = tl.program_id(0), tl.program_id(1)
-    _, _, used = _shares(tl.load(positions_ptr + row // nodes * nodes), splits, WINDOW)
-    split, dim = tl.arange(0, SPLITS), tl.arange(0, D)
-    part = (row * HEADS + head) * splits + split
-    sums = tl.load(sums_ptr + part, split < used, -float("inf"))
-    parts = tl.load(parts_ptr + part[:, None] * D + dim[None, :], split[:, None] < used, 0).to(tl.float32)
-    weights = tl.exp2(sums - tl.max(sums))
-    out = tl.sum(parts * weights[:, None], 0) / tl.sum(weights)
-    store_gated(out_ptr, gate_ptr, out, row, head * D + dim, dim < D, HEADS * D, GATE_STRIDE)
-
-
 def tree_attention(
     q: Tensor,
     gate: Tensor | None,
@@ -164,7 +139,7 @@ def tree_attention(
     mask: Tensor,
     window: int,
 ) -> Tensor:
-    rows, heads, dim = q.shape
+    _, heads, dim = q.shape
     batch, nodes, _ = mask.shape
     numbers, scales = numbers_and_scales(kv)
     own, own_scales = numbers_and_scales(scratch)
@@ -174,11 +149,9 @@ def tree_attention(
     tiles = triton.cdiv(nodes * group, tiling.queries)
     # The grid is fixed when a graph is captured, so it is sized for a long context; idle programs return at once.
     programs = tiling.resident * hardware(q.device).multiprocessors
-    splits = min(max(programs // (tiles * kv_heads * batch), 1), _MOST_SPLITS)
+    splits = min(max(programs // (tiles * kv_heads * batch), 1), MOST_SPLITS)
     gate_stride = 0 if gate is None else gate.stride(0)
-    out = q.new_empty(rows, heads * dim)
-    parts = q.new_empty(rows, heads, splits, dim) if splits > 1 else out
-    sums = q.new_empty(rows, heads, splits, dtype=torch.float32) if splits > 1 else None
+    parts, sums = room_for_parts(q, splits)
     _tree_attention[(tiles, kv_heads * splits, batch)](
         q,
         gate,
@@ -210,20 +183,4 @@ def tree_attention(
         num_warps=tiling.warps,
         num_stages=tiling.stages,
     )
-    if splits > 1:
-        _merge[(rows, heads)](
-            parts,
-            sums,
-            positions,
-            gate,
-            out,
-            nodes,
-            splits,
-            window,
-            gate_stride,
-            heads,
-            dim,
-            tile(splits, _MOST_SPLITS),
-            num_warps=2 if dim > 64 else 1,
-        )
-    return out
+    return parts if sums is None else merge(parts, sums, gate)
