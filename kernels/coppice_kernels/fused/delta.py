@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..layouts import DeltaGates, DeltaStash
 from .fields import SPAN_FIELDS, SPAN_FIRST_ROW, SPAN_ROWS, SPAN_SLOT
-from .hardware import precision, tile
+from .hardware import hardware, precision, tile
 
 
 def _largest_block(qkv: Tensor) -> int:
@@ -147,7 +147,7 @@ def tree_delta(
 ) -> Tensor:
     _, heads, key_dim, value_dim = states.shape
     batch, nodes, _ = mask.shape
-    block = tile(nodes, _largest_block(qkv))
+    block = tile(nodes, _largest_block(qkv) if hardware(qkv.device).roomy else 32)  # Ampere's code for 64 spills
     values = min(value_dim, 64)
     out = qkv.new_empty(len(qkv), heads, value_dim)
     _tree_delta[(value_dim // values, heads, batch)](
@@ -347,7 +347,8 @@ def prefill_delta(
     _, heads, key_dim, value_dim = states.shape
     sizes = (channels - heads * value_dim) // (2 * key_dim), heads, key_dim, value_dim
     chunk = _largest_block(qkv)
-    values = min(value_dim, 64)
+    # Programs go through a span in series, so there should be one for every multiprocessor.
+    values = min(value_dim, 64 if value_dim // 64 * heads >= hardware(qkv.device).multiprocessors else 32)
     writes, reads = qkv.new_empty(2, rows, heads, chunk)
     decays = qkv.new_empty(rows, heads, dtype=torch.float32)
     out = qkv.new_empty(rows, heads, value_dim)
