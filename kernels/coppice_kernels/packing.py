@@ -24,6 +24,7 @@ TILE = 128
 RUN = 32
 FP4_GROUP = 16
 BAND = 32  # outputs that share a list of outliers
+MOST_FEW_ROWS = 512  # beyond this, arithmetic dominates and cuBLAS is worth unpacking the matrix for
 FP4_SCALE_BIAS = 13  # of the exponent in a recoded fp4 scale
 
 Format = Literal["int4", "uint4", "int8", "uint8", "fp8", "fp4", "bf12"]
@@ -67,6 +68,7 @@ class Packed(NamedTuple):
     scales: Tensor | None = None
     row_scales: Tensor | None = None  # [strips, TILE] float32; for fp4 and bf12
     outliers: Outliers | None = None  # for bf12
+    unpacked: Tensor | None = None  # what `unpack` gives, while several products of many rows share it
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -94,6 +96,7 @@ class Packed(NamedTuple):
     def _indexed(self, index: int | slice) -> "Packed":
         return self._replace(
             words=self.words[index],
+            unpacked=None,
             scales=None if self.scales is None else self.scales[index],
             row_scales=None if self.row_scales is None else self.row_scales[index],
         )

@@ -4,6 +4,8 @@ import pytest
 import torch
 
 from coppice_kernels import fused, reference
+from coppice_kernels.fused import products
+from coppice_kernels.fused.product_tilings import Tiling
 from coppice_kernels.packing import dequantise, pair_scales, stack_experts
 from coppice_kernels.twelve_bits import pack_twelve_bits, unpack_twelve_bits
 from tests.checkpoints import DEVICE
@@ -83,7 +85,7 @@ def test_unpack(dtype, form):
 
 @each_dtype
 @pytest.mark.parametrize("form", [*(FORMS if GPU else FORMS[3::4]), "bf12"], ids=str)
-@pytest.mark.parametrize("rows", [9, 40, 200, 1200] if GPU else [19])
+@pytest.mark.parametrize("rows", [9, 30, 40, 150, 200, 1200] if GPU else [19])
 def test_packed_product(dtype, form, rows):
     outputs, inputs = (1100, 5120) if GPU and rows > 9 else (150, 1184)
     weight, x = some_packed(form, outputs, inputs), randn(rows, inputs + 16, dtype=dtype)[:, 16:]
@@ -92,8 +94,16 @@ def test_packed_product(dtype, form, rows):
         assert_close_by_column(fused.packed_product(x, weight), wanted)
 
 
+def test_a_transposed_input_and_tiles_in_two_steps(monkeypatch):
+    """As many rows get on a workstation card."""
+    tiling = Tiling(16, 128, 4, 1, 1, steps=2, listed=4, transposes=True)
+    monkeypatch.setattr(products, "choose_tiling", lambda *_: tiling)
+    weight, x = some_packed("bf12", 150, 1184), randn(19, 1200)[:, 16:]
+    assert_close_by_column(fused.packed_product(x, weight), reference.packed_product(x, weight))
+
+
 @each_dtype
-@pytest.mark.parametrize("rows", [1, 32, 64] if GPU else [2])
+@pytest.mark.parametrize("rows", [1, 32, 64, 128] if GPU else [2])
 def test_twelve_bit_products_use_each_weight_exactly(dtype, rows):
     """A row of x with one 1 picks a column of the matrix, so nothing is rounded. These columns hold the outliers."""
     matrix = (randn(200, 1184) * 0.02).bfloat16()

@@ -9,6 +9,7 @@ from .delta import commit_delta, prefill_delta, tree_delta
 from .dense import dense_product
 from .exact import exact_replacements
 from .exact_delta import walk_delta
+from .exchange import exchange
 from .experts import expert_product
 from .gather import gather_rows
 from .kv import commit_kv, rotate_store
@@ -16,7 +17,7 @@ from .latent import latent_attention
 from .loss import cross_entropy
 from .pointwise import add_norm, gated_norm, silu_mul
 from .prefill_attention import prefill_attention
-from .products import packed_product, packed_silu_mul
+from .products import packed_exchange, packed_product, packed_silu_mul
 from .rescore import rescore
 from .routing import combine, route
 from .sampling import clues, sample
@@ -42,6 +43,7 @@ __all__ = [
     "cross_entropy",
     "dense_product",
     "exact_replacements",
+    "exchange",
     "expert_product",
     "gated_norm",
     "gather_rows",
@@ -49,6 +51,7 @@ __all__ = [
     "is_exact",
     "latent_attention",
     "lay_out_tree",
+    "packed_exchange",
     "packed_product",
     "packed_silu_mul",
     "prefill_attention",

@@ -154,12 +154,14 @@ def _bf12_run(planes: tl.tensor, R: tl.constexpr, DTYPE: tl.constexpr) -> tl.ten
 
 
 @triton.jit
-def load_planes(words_ptr: tl.tensor, tile: tl.tensor, output: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    """For each of `output`, its words in the tile with that number."""
+def load_planes(
+    words_ptr: tl.tensor, tile: tl.tensor, output: tl.tensor, word: tl.tensor, FORMAT: tl.constexpr
+) -> tl.tensor:
+    """For each of `output`, those words of each plane, in the tile with that number."""
     RUN: tl.constexpr = run_of(FORMAT)
     PLANES: tl.constexpr = _TILE * _bits(FORMAT) // (16 * RUN)
     row = (tile.to(tl.int64) * (PLANES * _TILE) + output % _TILE) * RUN
-    at = words_ptr + row[:, None] + tl.arange(0, RUN)[None, :]
+    at = words_ptr + row[:, None] + word[None, :]
     planes: tl.tuple = (tl.load(at),)
     for plane in tl.static_range(1, PLANES):
         planes += (tl.load(at + plane * _TILE * RUN),)
@@ -220,16 +222,23 @@ def multiply_tiles(
     WHOLE_TILES: tl.constexpr,
     STAGES: tl.constexpr,
     PRECISION: tl.constexpr,
+    input_stride: tl.tensor = 1,
+    STEPS: tl.constexpr = 1,
 ) -> tl.tensor:
-    """[outputs, rows] over input tiles `begin` to `end`, but for `row_gain` and outliers."""
+    """[outputs, rows] over input tiles `begin` to `end`, but for `row_gain` and outliers.
+
+    A tile may be taken in several STEPS, each with a share of every run, if a whole one would crowd shared memory.
+    """
     RUN: tl.constexpr = run_of(FORMAT)
     first_tile = output // _TILE * tl.cdiv(inputs, _TILE)
     acc = tl.zeros((output.shape[0], rows_ptr.shape[0]), tl.float32)
-    for i in tl.range(begin, end, num_stages=STAGES):  # naming the stages has the scales' loads pipelined too
-        planes = load_planes(words_ptr, first_tile + i, output, FORMAT)
+    # Naming the stages has the scales' loads pipelined too.
+    for step in tl.range(begin * STEPS, end * STEPS, num_stages=STAGES):
+        i, word = step // STEPS, step % STEPS * (RUN // STEPS) + tl.arange(0, RUN // STEPS)
+        planes = load_planes(words_ptr, first_tile + i, output, word, FORMAT)
         for run in tl.static_range(_TILE // RUN):
-            column = i * _TILE + run * RUN + tl.arange(0, RUN)[:, None]
-            at = rows_ptr[None, :] + column
+            column = i * _TILE + run * RUN + word[:, None]
+            at = rows_ptr[None, :] + column * input_stride
             x = tl.load(at) if WHOLE_TILES else tl.load(at, column < inputs, 0)
             weights = decode_run(planes, scales_ptr, first_tile + i, output, run, FORMAT, ENTRIES, x.dtype)
             acc = tl.dot(weights, x, acc, input_precision=PRECISION)

@@ -9,6 +9,7 @@ from torch import Tensor
 @triton.jit
 def _add_norm(
     x_ptr: tl.tensor,
+    theirs_ptr: tl.tensor,
     residual_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     out_ptr: tl.tensor,
@@ -22,17 +23,22 @@ def _add_norm(
     at = tl.program_id(0).to(tl.int64) * H + column
     weight = tl.load(weight_ptr + column, inside)
     x = tl.load(x_ptr + at, inside, 0).to(tl.float32)
+    if theirs_ptr is not None:
+        x = (x + tl.load(theirs_ptr + at, inside, 0)).to(x_ptr.dtype.element_ty).to(tl.float32)
     if residual_ptr is not None:
         x += tl.load(residual_ptr + at, inside, 0)
     tl.store(stream_ptr + at, x, inside)
     tl.store(out_ptr + at, x * tl.rsqrt(tl.sum(x * x) / H + EPS) * weight, inside)
 
 
-def add_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def add_norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, theirs: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     rows, width = x.shape
     out, stream = torch.empty_like(x), torch.empty_like(x, dtype=torch.float32)
     block = triton.next_power_of_2(width)
-    _add_norm[(rows,)](x, residual, weight, out, stream, eps, width, block, num_warps=min(max(block // 512, 4), 16))
+    warps = min(max(block // 512, 4), 16)
+    _add_norm[(rows,)](x, theirs, residual, weight, out, stream, eps, width, block, num_warps=warps)
     return out, stream
 
 

@@ -29,7 +29,7 @@ def _unpack(
     i, tiles = tl.program_id(0), tl.num_programs(0)
     output = tl.program_id(1) * BN + tl.arange(0, BN)
     number = output // _TILE * tiles + i
-    planes = load_planes(words_ptr, number, output, FORMAT)
+    planes = load_planes(words_ptr, number, output, tl.arange(0, RUN), FORMAT)
     gain = row_gain(row_scales_ptr, output, FORMAT, DTYPE)
     at = out_ptr + (output[:, None].to(tl.int64) * tiles + i) * _TILE + tl.arange(0, RUN)[None, :]
     for run in tl.static_range(_TILE // RUN):
@@ -58,6 +58,8 @@ def _put_outliers(
 
 
 def unpack(weight: Packed, dtype: torch.dtype) -> Tensor:
+    if weight.unpacked is not None:
+        return weight.unpacked.to(dtype)
     strips, tiles = weight.words.shape[:2]
     matrix = weight.words.new_empty(strips * TILE, tiles * TILE, dtype=dtype)
     _unpack[(tiles, len(matrix) // _OUTPUTS_AT_ONCE)](

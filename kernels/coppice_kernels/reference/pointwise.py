@@ -4,8 +4,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-def add_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """Add x [R, H] to the float32 residual stream. Returns its RMS norm in x's dtype, and the new stream."""
+def add_norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, theirs: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Add x [R, H] to the float32 residual stream. Returns its RMS norm in x's dtype, and the new stream.
+
+    `theirs` is another rank's term of x. Their sum is rounded to the dtype of x, as an all-reduce would round it.
+    """
+    if theirs is not None:
+        x = x + theirs
     stream = x.float() if residual is None else residual + x
     return F.rms_norm(stream, weight.shape, weight, eps).to(x.dtype), stream
 

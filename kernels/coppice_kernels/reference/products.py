@@ -3,13 +3,17 @@
 import torch
 from torch import Tensor
 
+from ..channel import Channel
 from ..packing import Packed, dequantise
 from ..twelve_bits import unpack_twelve_bits
+from .exchange import exchange
 from .pointwise import silu_mul
 
 
 def unpack(weight: Packed, dtype: torch.dtype) -> Tensor:
     """The matrix [N, K]."""
+    if weight.unpacked is not None:
+        return weight.unpacked.to(dtype)
     return (unpack_twelve_bits(weight) if weight.format == "bf12" else dequantise(weight)).to(dtype)
 
 
@@ -22,3 +26,9 @@ def packed_product(x: Tensor, weight: Packed, dtype: torch.dtype | None = None) 
 def packed_silu_mul(x: Tensor, weight: Packed) -> Tensor:
     """`silu_mul` of the product."""
     return silu_mul(packed_product(x, weight))
+
+
+def packed_exchange(x: Tensor, weight: Packed, channel: Channel) -> tuple[Tensor, Tensor]:
+    """The product, and `exchange` of it."""
+    ours = packed_product(x, weight)
+    return ours, exchange(ours, channel)
