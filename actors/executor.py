@@ -11,12 +11,12 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from coppice.engine.prefixes.lower import prepare_tiers
+from coppice.link.trial import Ask, Link, LinkError, advice, connect
 from coppice.pair import Pair
 from coppice.steps.moves import Part, all_restored
 from coppice.steps.plan import StepPlan
 from coppice.steps.reports import Learning
 from coppice.steps.results import PendingResult
-from coppice.workers.link import Link, LinkError, connect
 from coppice.workers.memory import size_cache
 
 from .faults import StalledError, wait_for_all
@@ -26,6 +26,7 @@ from .shells import DrafterActor, TargetActor
 from .transports import Actors, ByRefs, rank_name
 
 _START_SECONDS = 1800  # imports, and compiling kernels with a cold cache
+_JOIN_SECONDS = 120  # it compiles a kernel
 log = logging.getLogger("coppice.actors")
 
 
@@ -51,13 +52,15 @@ class RayExecutor:
         self._start_seconds = max(config.step_timeout, _START_SECONDS)
         self._meeting_files: list[Path] = []
         self._restore_questions: dict[str, Any] = {}  # the calls that are still unanswered
-        self.link: Link | None = None  # between ranks on GPUs
+        self.link: Link | None = None  # if it was tried
         try:
-            if self._ranks_use_nccl():
-                self.link = connect(self._try_new_actors)
+            self._start_actors()
+            if config.tensor_parallel_size > 1 and (self.on_gpu or config.link != "auto"):
+                self.link = connect(self._start_ranks, config.link, config.tensor_parallel_size, self.on_gpu)
                 log.info("between the ranks, %s", self.link)
+                if self.link.stalled:
+                    log.warning("%s", advice(self.link))
             else:
-                self._start_actors()
                 wait_for_all(self._join(), "joining the other ranks", config.step_timeout)
             log.info("loading the weights")
             self._on_all("load", pair)
@@ -77,10 +80,6 @@ class RayExecutor:
                 file.unlink(missing_ok=True)
         self._transport = ByRefs(self._actors)
         self.lookahead = self._transport.lookahead
-
-    def _ranks_use_nccl(self) -> bool:
-        ranks = self._placement.ranks
-        return len(ranks) > 1 and ranks[0].gpus > 0
 
     def _start_actors(self) -> None:
         config = self.pair.config
@@ -106,22 +105,25 @@ class RayExecutor:
         ranks = enumerate(self._actors.ranks)
         return {rank_name(i): rank.join.remote(self.pair.config, i, str(file)) for i, rank in ranks}
 
-    def _try_new_actors(self, environment: Mapping[str, str], seconds: float) -> Link:
-        """One attempt for `connect`."""
-        self._kill_actors()
-        self._start_actors()
+    def _start_ranks(self, environment: Mapping[str, str]) -> Ask:
+        """For `connect`. Actors that have not met yet count as new."""
+        if self._meeting_files:
+            self._kill_actors()
+            self._start_actors()
         self._on_all("set_environment", environment, seconds=self._start_seconds)
+        wait_for_all(self._join(), "joining the other ranks", max(self.pair.config.step_timeout, _JOIN_SECONDS))
+        return self._ask_ranks
+
+    def _ask_ranks(self, method: str, way: str, seconds: float) -> list[Any]:
+        calls = {rank_name(i): getattr(rank, method).remote(way) for i, rank in enumerate(self._actors.ranks)}
         try:
-            wait_for_all(self._join(), "joining the other ranks", seconds)
-            trials = {rank_name(i): rank.try_link.remote() for i, rank in enumerate(self._actors.ranks)}
-            link: Link = wait_for_all(trials, "an all-reduce", seconds)[0]
+            return wait_for_all(calls, "a sum", seconds)
         except StalledError:
-            raise LinkError(f"an all-reduce did not finish within {seconds:g} s") from None
+            raise LinkError(f"the ranks did not finish within {seconds:g} s") from None
         except ray.exceptions.RayTaskError as error:
-            raise LinkError(str(error.cause)) from None
+            raise LinkError(str(error.cause).splitlines()[0]) from None
         except ray.exceptions.RayActorError:
             raise LinkError("a rank crashed") from None
-        return link
 
     def _connect(self, share_gpu: bool) -> None:
         """Give rank 0 and the drafter a mailbox each way: on their GPU if that can be, and else in host memory."""

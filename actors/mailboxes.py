@@ -5,11 +5,9 @@ reader's work is then held back until that copy is done. Nothing here stops a wr
 being read: the order of the calls does, as `transports.ByRefs` explains.
 """
 
-import ctypes
 import logging
 import math
 import mmap
-import os
 import time
 from abc import ABC, abstractmethod
 from pathlib import Path
@@ -18,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import cuda_driver
+from coppice.link import driver, memory
 
 _EVENTS = 8  # more than there are steps in flight, so that none is recorded again while a stream waits for it
 _POLL_SECONDS = 5e-5
@@ -88,16 +86,18 @@ class GpuMailbox(Mailbox):
 
     def __init__(self, words: int, device: torch.device, handles: Any = None) -> None:
         super().__init__(words, device, handles)
+        size = words * torch.int32.itemsize
         if handles is None:
-            self._buffer, memory = cuda_driver.allocate_shared(self._words, device)
+            shared, handle = memory.make_on_gpu(size, device)
             self._events = [torch.cuda.Event(interprocess=True) for _ in range(_EVENTS)]
             for event in self._events:
                 event.record()
-            self._handles = memory, [event.ipc_handle() for event in self._events]
+            self._handles = handle, [event.ipc_handle() for event in self._events]
         else:
-            memory, events = handles
-            self._buffer = cuda_driver.open_shared(memory, self._words, device)
+            handle, events = handles
+            shared = memory.open_on_gpu(handle, size, device)
             self._events = [torch.cuda.Event.from_ipc_handle(device, event) for event in events]
+        self._buffer = shared.view(torch.int32)
 
     def _signal(self, number: int) -> None:
         self._events[number % _EVENTS].record()
@@ -107,27 +107,26 @@ class GpuMailbox(Mailbox):
 
 
 class HostMailbox(Mailbox):
-    """For actors on different GPUs, or on none. The mark is the post's number, copied in behind the data.
+    """For actors on different GPUs, or on none. The mark is the post's number, written behind the data.
 
-    The memory is a file with no name, so it takes no room in /dev/shm and ends with the two processes.
+    On a GPU it is the reader's stream that waits for it, so its host goes on to queue the work that follows.
     """
 
     def __init__(self, words: int, device: torch.device, handles: Any = None) -> None:
         super().__init__(words, device, handles)
-        size = mmap.PAGESIZE + self._words * torch.int32.itemsize  # the mark has the first page
+        size = mmap.PAGESIZE + words * torch.int32.itemsize  # the mark has the first page
         if handles is None:
-            descriptor = ctypes.CDLL(None).memfd_create(b"coppice", 0)  # some builds of Python lack os.memfd_create
-            os.ftruncate(descriptor, size)
-            self._handles = f"/proc/{os.getpid()}/fd/{descriptor}"
+            shared, self._handles = memory.make_on_host(size)
         else:
-            descriptor = os.open(handles, os.O_RDWR)
-        memory = torch.frombuffer(mmap.mmap(descriptor, size), dtype=torch.uint8)
-        self._mark = memory[: torch.int64.itemsize].view(torch.int64)
-        self._buffer = memory[mmap.PAGESIZE :].view(torch.int32)
+            shared = memory.open_on_host(handles, size)
+        self._mark = shared[: torch.int64.itemsize].view(torch.int64)
+        self._buffer = shared[mmap.PAGESIZE :].view(torch.int32)
         self._number = torch.zeros(1, dtype=torch.int64, device=device)
+        self._is_pinned = False
         if device.type == "cuda":
             try:
-                cuda_driver.pin(memory, device)
+                memory.pin(shared, device)
+                self._is_pinned = True
             except RuntimeError as error:
                 log.warning("host memory cannot be pinned (%s), so each copy waits and rounds are slower", error)
 
@@ -135,7 +134,10 @@ class HostMailbox(Mailbox):
         self._mark.copy_(self._number.fill_(number), non_blocking=True)
 
     def _wait(self, number: int) -> None:
-        """A ticket exists only once its work is queued, so this polls for one step at most, and never when idle."""
+        """A ticket exists only once its work is queued, so this waits for one step at most, and never when idle."""
+        if self._is_pinned:
+            driver.queue_wait(torch.cuda.current_stream().cuda_stream, self._mark.data_ptr(), number, or_later=True)
+            return
         mark = self._mark.numpy()
         while mark[0] < number:
             time.sleep(_POLL_SECONDS)

@@ -12,7 +12,7 @@ import torch
 
 from coppice.config import EngineConfig
 from coppice.devices import choose_device
-from coppice.models.shards import Ranks
+from coppice.link.member import Member, Timing
 from coppice.pair import Pair
 from coppice.steps.moves import Part
 from coppice.steps.plan import StepPlan
@@ -20,7 +20,6 @@ from coppice.steps.reports import CacheSize, Learning, MemoryReport
 from coppice.steps.results import PendingResult, StepResult
 from coppice.workers import constraints
 from coppice.workers.group import Workers, load_drafter
-from coppice.workers.link import Link, try_link
 from coppice_kernels.layouts import TREE
 
 from .mailboxes import Address, Mailbox, Ticket, driver_files
@@ -37,6 +36,7 @@ class _Shell:
     def claim_device(self, config: EngineConfig) -> None:
         """An actor that Ray gave no GPU can still see them all, and must not take one."""
         self.device = choose_device(config) if ray.get_gpu_ids() else torch.device("cpu")
+        torch.zeros(1, device=self.device).item()  # makes the CUDA context, which later calls have no time for
         if self.device.type == "cpu":
             if ray.get_gpu_ids():
                 log.warning("Ray assigned a GPU, but torch %s cannot use it; running on CPU", torch.__version__)
@@ -84,13 +84,18 @@ class _Shell:
 class TargetActor(_Shell):
     def join(self, config: EngineConfig, rank: int, meeting_file: str) -> None:
         # Twice the timeout, so that the router's own wait ends first. Its error can name the missing rank.
-        self._ranks = Ranks.join(rank, config.tensor_parallel_size, self.device, meeting_file, 2 * config.step_timeout)
+        self._member = Member(rank, config.tensor_parallel_size, self.device, meeting_file, 2 * config.step_timeout)
 
-    def try_link(self) -> Link:
-        return try_link(self._ranks, self.device)
+    def try_way(self, way: str) -> Timing | str:
+        return self._member.try_way(way)
+
+    def use_way(self, way: str) -> None:
+        self._member.use_way(way)
 
     def load(self, pair: Pair) -> None:
-        self._workers = Workers.load(pair, self.device, self._ranks, with_drafter=pair.config.placement == "fused")
+        self._workers = Workers.load(
+            pair, self.device, self._member.ranks, with_drafter=pair.config.placement == "fused"
+        )
         self._launched: deque[PendingResult] = deque()  # the steps whose results have not been asked for
         constraints.load_vocabulary(pair)
 
@@ -121,7 +126,7 @@ class TargetActor(_Shell):
     def launch(self, plan: StepPlan) -> None:
         """Queue a step that takes nothing from a drafter actor. Ranks other than 0 get the tree from rank 0."""
         result = self._workers.submit(plan)
-        if self._ranks.rank == 0:
+        if self._member.ranks.rank == 0:
             self._launched.append(result)
 
     def verify(self, plan: StepPlan, drafted: Ticket) -> Ticket:

@@ -72,6 +72,9 @@ class EngineConfig(Settings):
     tensor_parallel_size: int = setting(
         1, whole(1, 64), "GPUs that share the target; if it is not given, a server takes as many as it needs"
     )
+    link: str = setting(
+        "auto", one_of("auto", "peer", "host", "nccl"), "how the ranks add up their results; auto tries each way"
+    )
     placement: str = setting(
         "split", one_of("split", "fused"), "when serving: a drafter actor, or the drafter in the target's"
     )

@@ -4,6 +4,7 @@ import gc
 import random
 import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
@@ -16,7 +17,11 @@ from ..config import MOST_NODES, EngineConfig
 from ..devices import choose_device
 from ..engine.engine import Engine
 from ..engine.executor import LocalExecutor
+from ..engine.prefill_costs import LEAST_SPAN
 from ..errors import ConfigError
+from ..link.processes import RankProcesses, visible_gpus
+from ..link.trial import connect
+from ..models.shards import Ranks
 from ..pair import resolve
 from ..request import MOST_LOGPROBS, Request, SamplingParams
 from ..settings import FRACTION, SWITCH, TEXT, Kind, Settings, setting, whole
@@ -27,6 +32,8 @@ from ..workers.group import Workers
 from ..workers.target import TargetWorker
 from .forced import ForcedTarget, LoneRank
 from .probes import gpu_bytes, kernel_milliseconds, read_bandwidth, stage_milliseconds, weight_bytes
+from .ranks import ProcessExecutor, Rank
+from .stand_in import beside_a_stand_in
 
 _TEMPERATURE = Kind("a number of at least 0", float, lambda value: type(value) in (int, float) and value >= 0)
 _PROBE_ROUNDS = 32
@@ -77,8 +84,9 @@ def _fitted(config: EngineConfig, bench: RoundsConfig) -> EngineConfig:
     width = pair.speculation.path_width(MOST_NODES)
     if bench.accept and bench.accept > min(width, width if config.tree_nodes == "auto" else int(config.tree_nodes)):
         raise ConfigError(f"accept is {bench.accept}; it may be at most tree_nodes and the longest path, {width}")
-    prefills = -(-bench.streams * bench.context // config.max_num_batched_tokens)  # earlier streams decode between them
-    length = bench.context + (prefills + bench.warm_up_rounds + bench.rounds + _PROBE_ROUNDS) * width
+    joining = -(-(bench.streams - 1) * bench.context // LEAST_SPAN) + bench.streams  # earlier streams decode meanwhile
+    length = bench.context + joining * (bench.accept or width)
+    length += (bench.warm_up_rounds + bench.rounds + _PROBE_ROUNDS) * width
     if length > pair.target.max_positions:
         raise ConfigError(
             f"context and rounds need up to {length} positions and the model has {pair.target.max_positions}; lower one"
@@ -91,22 +99,8 @@ def _fitted(config: EngineConfig, bench: RoundsConfig) -> EngineConfig:
     )
 
 
-def measure(config: EngineConfig, bench: RoundsConfig, *, profile: bool = False) -> dict[str, Any]:
-    """Figures for one engine. A round here is one for every stream, even where the rows need several passes.
-
-    With tensor parallelism this is rank 0's share alone, with no collectives.
-    """
-    config = _fitted(config, bench)
-    gc.collect()  # an earlier engine
-    make_target = partial(ForcedTarget, accept=bench.accept) if bench.accept else TargetWorker
-    workers = Workers.load(resolve(config), ranks=LoneRank(0, config.tensor_parallel_size), make_target=make_target)
-    began = time.perf_counter()
-    loaded = gpu_bytes()
-    executor = _Recorder(workers)
-    round_bytes = gpu_bytes() - loaded - workers.cached_bytes()
-    engine = Engine(config, _executor=executor)
-    start_up = time.perf_counter() - began
-
+def _time_rounds(engine: Engine, bench: RoundsConfig) -> dict[str, Any]:
+    """A round here is one for every stream, even where the rows need several passes."""
     sampling = bench.sampling()
     tokens = random.Random(0)
     vocabulary = range(engine.limits.vocab_size)
@@ -130,12 +124,34 @@ def measure(config: EngineConfig, bench: RoundsConfig, *, profile: bool = False)
 
     run(bench.warm_up_rounds)
     seconds, emitted, sizes = run(bench.rounds)
-    figures = {
+    return {
         "round_ms": round(seconds * bench.streams / sizes.total() * 1e3, 3),
         "tokens_per_round": round(emitted / sizes.total(), 3),
         "tokens_per_second": round(emitted / seconds, 1),
         "tree_sizes": {str(nodes): round(count / sizes.total(), 3) for nodes, count in sorted(sizes.items())},
         "prefill_seconds": round(prefill, 4),
+    }
+
+
+def _target_of(bench: RoundsConfig) -> Callable[..., TargetWorker]:
+    return partial(ForcedTarget, accept=bench.accept) if bench.accept else TargetWorker
+
+
+def measure(
+    config: EngineConfig, bench: RoundsConfig, ranks: Ranks | None = None, *, profile: bool = False
+) -> dict[str, Any]:
+    """Figures for one engine in this process. With tensor parallelism it is rank 0, by default with no link."""
+    config = _fitted(config, bench)
+    gc.collect()  # an earlier engine
+    ranks = ranks or LoneRank(0, config.tensor_parallel_size)
+    workers = Workers.load(resolve(config), ranks=ranks, make_target=_target_of(bench))
+    began = time.perf_counter()
+    loaded = gpu_bytes()
+    executor = _Recorder(workers)
+    round_bytes = gpu_bytes() - loaded - workers.cached_bytes()
+    engine = Engine(config, _executor=executor)
+    start_up = time.perf_counter() - began
+    figures = _time_rounds(engine, bench) | {
         "start_up_seconds": round(start_up, 1),
         "round_memory_mib": round(round_bytes / 2**20) if executor.on_gpu else None,
     }
@@ -146,12 +162,40 @@ def measure(config: EngineConfig, bench: RoundsConfig, *, profile: bool = False)
     return figures | {"weight_bytes": weight_bytes(workers, plan), "stages_ms": stage_milliseconds(workers, plan)}
 
 
+def _measure_with_link(config: EngineConfig, bench: RoundsConfig, device: torch.device) -> dict[str, Any]:
+    """With real ranks where each can have a device, and else beside a stand-in."""
+    size, on_gpu = config.tensor_parallel_size, device.type == "cuda"
+    if on_gpu and torch.cuda.device_count() < size:
+        if size > 2:
+            return {"link": f"left out: {size} ranks need as many GPUs, and a stand-in replaces only one of two"}
+        figures = measure(config, bench, beside_a_stand_in(device))
+        return figures | {"link": "a stand-in peer in host memory, at no more than PCIe 4's rate"}
+    config = _fitted(config, bench)
+    gc.collect()
+    torch.cuda.empty_cache()  # for rank 0's process
+    with RankProcesses(visible_gpus(size) if on_gpu else [""] * size, Rank) as ranks:
+        link = connect(ranks.start, config.link, size, on_gpu)
+        engine = Engine(config, _executor=ProcessExecutor(ranks, resolve(config), _target_of(bench)))
+        return _time_rounds(engine, bench) | {"link": f"{size} real ranks, by {link.way}"}
+
+
 def bench_rounds(config: EngineConfig, bench: RoundsConfig, *, profile: bool = False) -> dict[str, Any]:
     _fitted(config, bench)
     device = choose_device(config)
     bandwidth = read_bandwidth(device)
     figures = measure(config, bench, profile=profile)
-    plain = measure(config.without_speculation(), replace(bench, accept=None)) if method_of(config).drafts else figures
+    figures |= {"link": "none: one rank", "link_ms": 0.0}
+    measure_plain: Callable[[EngineConfig, RoundsConfig], dict[str, Any]] = measure
+    if config.tensor_parallel_size > 1:
+        linked = _measure_with_link(config, bench, device)
+        figures |= {"link_ms": None}
+        if "round_ms" in linked:
+            figures["link_ms"] = round(linked["round_ms"] - figures["round_ms"], 3)
+            measure_plain = partial(_measure_with_link, device=device)
+        figures |= linked
+    plain = figures
+    if method_of(config).drafts:
+        plain = measure_plain(config.without_speculation(), replace(bench, accept=None))
     return {
         "format_version": 1,
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",

@@ -11,10 +11,11 @@ from ..config import EngineConfig
 from ..doctor.drafters import bare_weights, check_drafter, repair
 from ..doctor.findings import GIB, Finding
 from ..doctor.host import Host, check_host, this_host
-from ..doctor.link import check_link, visible_gpus
+from ..doctor.link import check_link
 from ..doctor.memory import Fit, fewest_cards
 from ..doctor.vision import check_vision
 from ..errors import ConfigError
+from ..link.processes import visible_gpus
 from ..pair import Pair, check_weights, resolve
 from ..speculation import method_of
 from ..text.prompts import read_prompts
@@ -77,7 +78,7 @@ def _check_set_up(pair: Pair, host: Host, size_given: bool, *, has_the_gpus: boo
     yield from check_vision(fit.pair, on_gpu=True)
     yield from fit.findings()
     if ranks > 1 and has_the_gpus:
-        yield check_link(visible_gpus(ranks))
+        yield check_link(visible_gpus(ranks), config.link)
 
 
 def _on_one_gpu(pair: Pair, host: Host) -> Pair:

@@ -5,13 +5,13 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from coppice_kernels import Ops
-
 from ..devices import drafter_dtype
 from ..weights.sources import Weights
 from .experts import Experts
 from .latent import LatentAttention
 from .layers import Attention, Batch, BlockConv, GatedDeltaNet, Mlp, Norm
+from .linear import unpacked_once
+from .residual import Residual
 from .rope import Rope
 from .shards import Ranks, shard
 from .spec import StackSpec, TargetSpec
@@ -44,11 +44,23 @@ class Layer(nn.Module):
             for x in ("attention", "mlp")
         )
 
-    def mix(self, batch: Batch, x: Tensor) -> Tensor:
-        return self.mixer_conv(batch.ops, partial(self.mixer, batch), x) if self.mixer_conv else self.mixer(batch, x)
-
-    def feed(self, ops: Ops, x: Tensor) -> Tensor:
-        return self.mlp_conv(ops, partial(self.mlp, ops), x) if self.mlp_conv else self.mlp(ops, x)
+    def forward(self, batch: Batch, x: Tensor, residual: Residual) -> None:
+        """x is the stream after `mixer_norm`. Only the mixer needs all rows at once."""
+        ops = batch.ops
+        if self.mixer_conv and self.mlp_conv:
+            residual.add(self.mixer_conv(ops, lambda x: self.mixer.out(ops, self.mixer(batch, x)), x))
+            residual.add(self.mlp_conv(ops, partial(self.mlp, ops), residual.normed(self.mlp_norm)))
+            return
+        mixed = self.mixer(batch, x)
+        with unpacked_once(ops, x.dtype, *((self.mixer.out, self.mlp) if residual.pieces > 1 else ())):
+            for piece in residual.in_pieces(mixed):
+                residual.add(piece, self.mixer.out)
+            for _ in range(residual.pieces):
+                x = residual.normed(self.mlp_norm)
+                if isinstance(self.mlp, Mlp):
+                    residual.add(self.mlp.gate_up.silu_mul(ops, x), self.mlp.down)
+                else:
+                    residual.add(self.mlp(ops, x))
 
 
 class Stack(nn.Module):
@@ -64,16 +76,18 @@ class Stack(nn.Module):
 
     def forward(self, batch: Batch, x: Tensor, taps: tuple[int, ...] = ()) -> tuple[Tensor, Tensor | None]:
         """The normed output, and the residual stream after each tapped layer, side by side."""
-        ops, residual, streams = batch.ops, None, {}
-        for number, layer in enumerate(self.layers):
-            x, residual = layer.mixer_norm(ops, x, residual)
+        tap_dtype = drafter_dtype(x.dtype)
+        most_pieces = 2 if self.spec.experts else 4  # each piece reads nearly all experts again
+        residual, streams = Residual(batch.ops, self.ranks, x, most_pieces), {}
+        for number, norm in enumerate([*(layer.mixer_norm for layer in self.layers), self.norm]):
+            x = residual.all_normed(norm)
             if number - 1 in taps:
-                streams[number - 1] = residual
-            x, residual = layer.mlp_norm(ops, self.ranks.sum(layer.mix(batch, x)), residual)
-            x = self.ranks.sum(layer.feed(ops, x))
-        x, streams[len(self.layers) - 1] = self.norm(ops, x, residual)
-        streams[len(self.layers)] = x
-        return x, torch.cat([streams[tap] for tap in taps], dim=1).to(drafter_dtype(x.dtype)) if taps else None
+                streams[number - 1] = residual.value().to(tap_dtype)
+            if number < len(self.layers):
+                self.layers[number](batch, x, residual)
+        if len(self.layers) in taps:
+            streams[len(self.layers)] = x.to(tap_dtype)
+        return x, torch.cat([streams[tap] for tap in taps], dim=1) if taps else None
 
 
 class Target(nn.Module):

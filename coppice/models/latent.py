@@ -67,4 +67,4 @@ class LatentAttention(nn.Module):
         absorbed = (q[..., :plain].transpose(0, 1) @ self.expand[:, :plain]).transpose(0, 1)
         entry = torch.cat([self.kv_norm(ops, latent.contiguous(), None)[0], key], dim=1)
         mixed = batch.attend_latent(self, torch.cat([absorbed, q[..., plain:]], dim=2), entry)
-        return self.out(ops, (mixed.transpose(0, 1) @ self.expand[:, plain:].mT).transpose(0, 1).flatten(1))
+        return (mixed.transpose(0, 1) @ self.expand[:, plain:].mT).transpose(0, 1).flatten(1)

@@ -1,4 +1,7 @@
-"""The pieces of a decoder layer. Each reads its own shard of the weights when it is built."""
+"""The pieces of a decoder layer. Each reads its own shard of the weights when it is built.
+
+A mixer stops short of its matrix `out`. The layer applies that, since its product is summed over the ranks.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import Protocol
@@ -44,8 +47,10 @@ class Norm(nn.Module):
         self.eps = eps
         self.weight = frozen(weights.read(self._name, (size,), exact=True, typical=1 - offset) + offset)
 
-    def forward(self, ops: Ops, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
-        return ops.add_norm(x, residual, self.weight, self.eps)
+    def forward(
+        self, ops: Ops, x: Tensor, residual: Tensor | None, theirs: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        return ops.add_norm(x, residual, self.weight, self.eps, theirs)
 
     def stored(self) -> Iterator[tuple[str, Tensor]]:
         yield self._name, self.weight - self._offset
@@ -138,7 +143,7 @@ class Attention(nn.Module):
         projected = self.qkv(batch.ops, x)
         width = (spec.heads + 2 * spec.kv_heads) * spec.head_dim
         qkv, gate = (projected[:, :width], projected[:, width:]) if spec.gated else (projected, None)
-        return self.out(batch.ops, batch.attend(self, qkv.unflatten(1, (-1, spec.head_dim)), gate))
+        return batch.attend(self, qkv.unflatten(1, (-1, spec.head_dim)), gate)
 
 
 class GatedDeltaNet(nn.Module):
@@ -180,4 +185,4 @@ class GatedDeltaNet(nn.Module):
     def forward(self, batch: Batch, x: Tensor) -> Tensor:
         qkv, z, a, b = self.project.split(batch.ops, x, self._widths)
         mixed = batch.recur(self, qkv, DeltaGates(a, b, self.a_log, self.dt_bias))
-        return self.out(batch.ops, batch.ops.gated_norm(mixed, z, self.norm.weight, self.norm.eps))
+        return batch.ops.gated_norm(mixed, z, self.norm.weight, self.norm.eps)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import groupby
 
 import torch
@@ -161,6 +162,7 @@ class Linear(nn.Module):
     def __init__(self, blocks: Sequence[Block], parts: tuple[Part, ...] = ()) -> None:
         super().__init__()
         self.blocks = list(blocks)
+        self.outputs = sum(block.outputs for block in blocks)
         self._parts = parts
         self._registered = nn.ModuleList(blocks)
         for block in blocks[1:]:  # Gated DeltaNet's gates stay unquantised beside a quantised matrix
@@ -178,6 +180,12 @@ class Linear(nn.Module):
         linear = cls(blocks, parts)
         store_tightly(linear.parameters())
         return linear
+
+    @property
+    def packed(self) -> Packed | None:
+        """The matrix, if the whole product is one `ops.packed_product`."""
+        block, *others = self.blocks
+        return block.packed if isinstance(block, PackedBlock) and block.order is None and not others else None
 
     def settle(self) -> None:
         for block in self.blocks:
@@ -224,3 +232,17 @@ class Linear(nn.Module):
         """The matrices under their checkpoint names. They must have been read whole."""
         pieces = self.matrix().split([part.shape[0] for part in self._parts])
         return ((f"{part.name}.weight", piece) for part, piece in zip(self._parts, pieces, strict=True))
+
+
+@contextmanager
+def unpacked_once(ops: Ops, dtype: torch.dtype, *modules: nn.Module) -> Iterator[None]:
+    """Within this, the modules' products share one unpacking of each matrix, however many pieces the rows come in."""
+    linears = [linear for module in modules for linear in module.modules() if isinstance(linear, Linear)]
+    blocks = {block: block.packed for linear in linears for block in linear.blocks if isinstance(block, PackedBlock)}
+    try:
+        for block, packed in blocks.items():
+            block.packed = packed._replace(unpacked=ops.unpack(packed, dtype))
+        yield
+    finally:
+        for block, packed in blocks.items():
+            block.packed = packed

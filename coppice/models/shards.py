@@ -1,21 +1,36 @@
 """How a model is dealt to tensor-parallel ranks."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
-from functools import reduce
+from functools import partial, reduce
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from coppice_kernels import Ops
+
 from ..errors import ConfigError
+from .linear import Linear
 from .spec import StackSpec
+
+
+class Terms(NamedTuple):
+    """A sum over the ranks. If there are two terms, the kernel that norms adds them."""
+
+    ours: Tensor
+    theirs: Tensor | None = None
+
+
+PendingTerms = Callable[[], Terms]  # holds the device's later work until they have arrived
 
 
 @dataclass(frozen=True)
 class Ranks:
-    """This process's place among the ranks, and their collectives."""
+    """This process's place among the ranks, and their collectives by NCCL, or on CPU by gloo."""
 
     rank: int = 0
     size: int = 1
@@ -29,12 +44,9 @@ class Ranks:
             for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
                 os.environ.setdefault(name, "lo")
             os.environ.setdefault("NCCL_CUMEM_HOST_ENABLE", "0")  # that way to share host memory crashes in containers
-            backend = "nccl" if device.type == "cuda" else "gloo"
-            timeout = timedelta(seconds=seconds)
-            dist.init_process_group(backend, f"file://{meeting_file}", timeout, size, rank)
-        ranks = cls(rank, size)
-        ranks.sum(torch.zeros(1, device=device)).item()  # a broken link shows now, not after the weights load
-        return ranks
+            backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"  # NCCL starts when it is first used
+            dist.init_process_group(backend, f"file://{meeting_file}", timedelta(seconds=seconds), size, rank)
+        return cls(rank, size)
 
     def share(self, count: int, width: int = 1) -> slice:
         """This rank's part of `count` items, each `width` wide. Items fewer than the ranks are replicated."""
@@ -48,6 +60,17 @@ class Ranks:
         if self.size > 1:
             dist.all_reduce(x)
         return x
+
+    def terms(self, ops: Ops, x: Tensor, last: Linear | None) -> Terms:
+        """Of the sum of x, or of its product with `last`, which a link may send while it is being computed."""
+        return Terms(self.sum(last(ops, x) if last else x))
+
+    def pieces(self, rows: int) -> int:
+        """How many a step's rows should go in, for their sums to travel beside other work by `start_sum`."""
+        return 1
+
+    def start_sum(self, x: Tensor) -> PendingTerms:
+        return partial(Terms, self.sum(x))
 
     def broadcast(self, x: Tensor) -> Tensor:
         """Rank 0's x."""

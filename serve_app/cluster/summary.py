@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from coppice.devices import choose_dtype
+from coppice.link.trial import Link
 from coppice.pair import Pair
 from coppice.steps.reports import CacheSize
-from coppice.workers.link import Link
 from coppice_kernels.layouts import PAGE_SIZE
 
 

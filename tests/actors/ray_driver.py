@@ -17,12 +17,12 @@ from actors.faults import StalledError
 from actors.placement import place
 from actors.shells import DrafterActor, TargetActor
 from coppice import Engine, SamplingParams, generate
+from coppice.link import trial
 from coppice.pair import resolve
 from coppice.weights.hub import HEAD_FILE
 from tests.checkpoints import make_tiny
 from tests.conversations import ROOM_FOR_FOUR, ask, share_found, take_turns
 from tests.learners import learn, serve, unseen
-from tests.links import Lossy
 from tests.parity import PROMPTS, config
 from tests.servers import is_alive, wait_for
 
@@ -200,21 +200,21 @@ def absent_rank():
     return message, len(pids)
 
 
-class _Lossy(TargetActor):
-    """Rank 1's sums are wrong for as long as peer-to-peer is on."""
+class _Crashing(TargetActor):
+    """Rank 1 dies in its first trial."""
 
-    def try_link(self):
-        if self._ranks.rank and os.environ.get("NCCL_P2P_DISABLE") != "1":
-            self._ranks = Lossy(self._ranks.rank, self._ranks.size)
-        return super().try_link()
+    def try_way(self, way):
+        if self._member.ranks.rank and way == "gloo":
+            os._exit(1)
+        return super().try_way(way)
 
 
-def lossy_link():
+def crashing_link():
     """The link that ranks end up with, and whether they then give one rank's tokens."""
     with (
-        mock.patch.object(actors.executor, "TargetActor", _Lossy),
-        mock.patch.object(RayExecutor, "_ranks_use_nccl", return_value=True),
-        _executor(tensor_parallel_size=2, placement="split", transport="refs") as (executor, _),
+        mock.patch.object(actors.executor, "TargetActor", _Crashing),
+        mock.patch.object(trial, "_ways", return_value=[trial.Way("gloo"), trial.Way("host")]),
+        _executor(tensor_parallel_size=2, placement="split", link="host") as (executor, _),
     ):
         (found,) = _generate(executor, PROMPTS[:1])
     (wanted,) = generate(Engine(config(device="cpu")), PROMPTS[:1], SamplingParams(max_tokens=48))
@@ -222,6 +222,6 @@ def lossy_link():
 
 
 def results(names):
-    cases = (traffic, two_ranks_ahead, others_ahead, stalls, lossy_link, absent_rank)
+    cases = (traffic, two_ranks_ahead, others_ahead, stalls, crashing_link, absent_rank)
     cases += (two_ranks_conversations, other_conversations, lessons)
     return {case.__name__: case() for case in cases if case.__name__ in names}

@@ -96,7 +96,7 @@ def test_a_rank_that_never_joins_is_named_and_no_rank_is_left(driven):
     assert "target rank 1 did not finish joining" in message and "/dev/shm" in message and ended == 2
 
 
-def test_ranks_whose_sums_are_wrong_start_again_without_peer_to_peer(tmp_path):
+def test_ranks_that_crash_in_the_trial_start_again_and_take_another_way(tmp_path):
     """With a drafter actor beside them, since that is how two GPUs start."""
-    link, same_tokens = drive(tmp_path, "lossy_link")["lossy_link"]
-    assert "with peer-to-peer turned off" in link and same_tokens
+    link, same_tokens = drive(tmp_path, "crashing_link")["crashing_link"]
+    assert link.startswith("sums go by host memory") and "By gloo, " in link and same_tokens

@@ -1,0 +1,69 @@
+"""Two rank processes against one, by each way between them. On a GPU they share it, so each sum takes a time slice."""
+
+import os
+from dataclasses import replace
+
+import pytest
+
+from coppice import Engine, SamplingParams, generate
+from coppice.bench.ranks import ProcessExecutor, Rank
+from coppice.link.processes import RankProcesses, visible_gpus
+from coppice.link.trial import connect
+from coppice.pair import resolve
+from tests.checkpoints import DEVICE, random_prompt
+from tests.parity import PROMPTS, config
+
+GPU = DEVICE == "cuda"
+WAYS = ["host", "peer", "nccl"] if GPU else ["host"]
+LONG = [token % 16 for token in random_prompt(700)]  # its rows go in pieces
+SAMPLED = SamplingParams(max_tokens=12, temperature=1, seed=1)
+SAMPLINGS = [SamplingParams(max_tokens=24), replace(SAMPLED, top_k=5, logprobs=2), replace(SAMPLED, top_p=0.9)]
+
+
+class Sharer(Rank):
+    def __init__(self, rank, *rest):
+        """NCCL refuses two ranks on one GPU unless it takes them for two hosts."""
+        os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_IB_DISABLE="1", NCCL_NET="Socket", NCCL_NET_PLUGIN="none")
+        super().__init__(rank, *rest)
+
+
+@pytest.fixture(scope="module")
+def ranks():
+    with RankProcesses(visible_gpus(1) * 2 if GPU else [""] * 2, Sharer) as processes:
+        ask = processes.start({})
+        yield processes, lambda _environment: ask
+
+
+def on_two(ranks, way, settings):
+    processes, start = ranks
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NCCL_P2P_DISABLE", "0")  # so that NCCL is tried once
+        assert connect(start, way, 2, GPU).way.name == way
+    settings = replace(settings, tensor_parallel_size=2)
+    return Engine(settings, _executor=ProcessExecutor(processes, resolve(settings)))
+
+
+def answers(engine, concurrency=2):
+    done = generate(engine, [PROMPTS[0], LONG, PROMPTS[1]], SAMPLINGS, concurrency)
+    return [(answer.token_ids, answer.tokens_per_round) for answer in done]
+
+
+def small(**changes):
+    longer = {"max_position_embeddings": 1024}
+    return config(tree_nodes=16, max_num_seqs=2, hf_overrides=longer, num_gpu_blocks_override=24, **changes)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_two_ranks_give_one_ranks_tokens_and_rounds(ranks, way):
+    settings = small(dtype="float32")
+    wanted = answers(Engine(settings))
+    assert max(wanted[0][1]) > 1
+    assert answers(on_two(ranks, way, settings)) == wanted
+
+
+@pytest.mark.gpu
+def test_exact_gives_plain_decodings_tokens_by_every_way(ranks):
+    settings = small(dtype="bfloat16", exact=True)
+    wanted = [tokens for tokens, _ in answers(on_two(ranks, "nccl", settings.without_speculation()), 1)]
+    for way in WAYS:
+        assert [tokens for tokens, _ in answers(on_two(ranks, way, settings))] == wanted, way
