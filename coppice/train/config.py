@@ -25,27 +25,31 @@ class TrainConfig(Settings):
     device: str = setting("auto", one_of("auto", "cuda", "cpu"), "auto takes a GPU where there is one")
     load_format: str = setting("auto", one_of("auto", "dummy"), "dummy makes a random target, for timing")
     quantization: str | None = setting(None, one_of("fp8"), "quantise an unquantised target as it loads")
-    drafter: str | None = setting(None, TEXT, "a plain DFlash drafter to start from; its shape and taps then apply")
+    drafter: str | None = setting(None, TEXT, "a DFlash drafter to start from, with its head; its shape then applies")
     freeze_drafter: bool = setting(False, SWITCH, "train only the head")
-    head: str = setting(
-        "full",
+    head: str | None = setting(
+        None,
         one_of("none", "parent", "copy", "full"),
-        "what the head sees: the parent token, copies too, and noise too",
+        "what the head sees: the parent token, copies too, and noise too; by default the drafter's own head, or full",
     )
-    head_rank: int = setting(384, whole(8), "the head's width")
+    head_rank: int | None = setting(None, whole(8), "the head's width; by default that of the drafter's own, or 384")
     temperatures: tuple[float, ...] = setting((0.0, 0.7), _TEMPERATURES, "each prompt is answered once at each")
     max_tokens: int = setting(256, whole(2), "in each answer")
     max_model_len: int = setting(3072, whole(4), "prompt plus answer; longer prompts are left out")
     max_num_seqs: int = setting(256, whole(1, 4096), "prompts answered at once")
     layers: int = setting(4, whole(1), "in the drafter, each of the target's sizes")
+    sliding_window: int | None = setting(None, whole(2), "positions that all layers but the last see; by default all")
     taps: tuple[int, ...] | None = setting(None, _LAYERS, "the target layers read; by default five, evenly spaced")
     block_size: int = setting(16, whole(2, 64), "the anchor and the tokens drafted after it")
     mask_token_id: int | None = setting(None, whole(0), "by default a token that the data never uses")
-    steps: int = setting(5000, whole(1), "optimiser steps")
+    steps: int = setting(5000, whole(1), "optimiser steps, at most")
+    patience: int = setting(200, whole(1), "steps with no gain on the held-out answers, after which training stops")
     max_minutes: float | None = setting(None, POSITIVE, "compress the schedule to end within this time")
     batch_size: int = setting(48, whole(1), "sequences a step")
     anchors: int = setting(32, whole(1), "blocks for each sequence")
-    learning_rate: float = setting(3e-3, POSITIVE, "at its peak")
+    learning_rate: float | None = setting(
+        None, POSITIVE, "at its peak; by default 0.003, or 0.0001 for trained weights"
+    )
     gamma: float = setting(5.0, POSITIVE, "the loss at depth k has weight exp(-(k - 1) / gamma)")
     accumulate: int = setting(1, whole(1), "passes that each worker takes for its part of a batch")
     workers: int = setting(1, whole(1, 64), "GPUs that share each batch, through Ray Train")
@@ -59,6 +63,10 @@ class TrainConfig(Settings):
             raise ConfigError(
                 "freeze_drafter trains a head on an existing drafter; set drafter, and a head other than none"
             )
+        if self.sliding_window and self.drafter:
+            raise ConfigError("sliding_window is for a new drafter, and drafter keeps its own layers; leave one out")
+        if self.sliding_window and self.layers < 2:
+            raise ConfigError("sliding_window is set, but the last layer sees everything; set layers to 2 or more")
         if self.batch_size < self.workers * self.accumulate:
             raise ConfigError(f"batch_size is {self.batch_size}; it must be at least workers times accumulate")
 

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from ..models.drafter_spec import own_head
+from ..models.drafter_spec import LEARNT_FIELD, own_head
 from ..models.spec import TargetSpec
 from .config import TrainConfig
 
@@ -35,6 +35,8 @@ def fixed_fields(target: TargetSpec) -> dict[str, Any]:
 def drafter_config(config: TrainConfig, target: TargetSpec, mask_token_id: int) -> dict[str, Any]:
     stack = target.stack
     attention = target.stack.attention
+    sliding = config.layers - 1 if config.sliding_window else 0
+    window = {"use_sliding_window": True, "sliding_window": config.sliding_window} if sliding else {}
     return fixed_fields(target) | {
         "dflash_config": {
             "mask_token_id": mask_token_id,
@@ -42,7 +44,8 @@ def drafter_config(config: TrainConfig, target: TargetSpec, mask_token_id: int) 
         },
         "block_size": config.block_size,
         "num_hidden_layers": config.layers,
-        "layer_types": ["full_attention"] * config.layers,
+        "layer_types": ["sliding_attention"] * sliding + ["full_attention"] * (config.layers - sliding),
+        **window,
         "intermediate_size": stack.mlp_size or 3 * stack.hidden_size,
         "num_attention_heads": attention.heads,
         "num_key_value_heads": math.gcd(attention.heads, 8) if attention.latent else attention.kv_heads,
@@ -57,5 +60,16 @@ def head_fields(kind: str, rank: int) -> dict[str, Any]:
 
 
 def with_head(config: TrainConfig, values: dict[str, Any]) -> dict[str, Any]:
-    values = {name: value for name, value in values.items() if name != "coppice_head"} | {"coppice_format_version": 1}
-    return values if config.head == "none" else values | head_fields(config.head, config.head_rank)
+    """The head that `values` have stays, but for what the settings change."""
+    head = dict(values.get("coppice_head") or own_head().fields())
+    is_learnt = values.get(LEARNT_FIELD)
+    values = {name: value for name, value in values.items() if name not in ("coppice_head", LEARNT_FIELD)}
+    values["coppice_format_version"] = 1
+    if config.head == "none":
+        return values
+    if is_learnt:  # it is still from a server's traffic, but the folder is no drafter's `learned_dir`
+        values[LEARNT_FIELD] = "coppice train"
+    if config.head:
+        asked = own_head(config.head)
+        head |= {"copies": asked.copies, "noise": asked.noise}
+    return values | {"coppice_head": head | {"rank": config.head_rank or head["rank"]}}

@@ -5,15 +5,18 @@ import logging
 import random
 import shutil
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from ..devices import choose_device
 from ..engine.engine import Engine
+from ..engine.executor import LocalExecutor
 from ..errors import ConfigError
 from ..models.drafter_spec import misfit, read_drafter
 from ..models.shards import Ranks
@@ -25,6 +28,7 @@ from ..text.tokenizer import Tokenizer, has_tokenizer
 from ..weights.config_file import ConfigFile
 from ..weights.hub import HEAD_FILE, SMALL_FILES, fetch
 from ..weights.writing import write_config, write_weights
+from ..workers.group import Workers
 from .answers import FEWEST_ANSWER_TOKENS, Answer, answer_prompts
 from .config import TrainConfig
 from .conversations import read_conversations
@@ -33,7 +37,8 @@ from .student import Student
 from .trainer import Trainer
 
 _MOST_HELD_OUT = 128
-_EVALUATION_NODES = 64
+_FEW_HELD_OUT = 16
+_EVALUATION_NODES = 32
 log = logging.getLogger(__name__)
 
 
@@ -43,6 +48,15 @@ class Job(NamedTuple):
     output: Path
     answers: list[Answer]
     held_out: list[Answer]
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.output / "training" / "checkpoint.pt"
+
+
+def _candidate(output: Path) -> Path:
+    """Where the trained drafter waits until it has been measured."""
+    return output / "training" / "candidate"
 
 
 def distinct_prompts(config: TrainConfig, files: Sequence[Path], longest: int) -> list[list[int]]:
@@ -73,12 +87,17 @@ def _prepare(config: TrainConfig, pair: Pair, output: Path) -> None:
     if pair.drafter and pair.drafter.head and pair.drafter.head.kind != "parent":
         raise ConfigError(f"drafter {config.drafter} is a DFlash2 or DSpark one; start from a plain DFlash drafter")
     try:
-        (output / "training").mkdir(parents=True, exist_ok=True)
+        shutil.rmtree(_candidate(output), ignore_errors=True)
+        _candidate(output).mkdir(parents=True)
         _describe(config, pair, output, config.mask_token_id or 0)
     except OSError as error:
         raise ConfigError(f"output {output} cannot be written: {error}") from None
-    if problem := misfit(read_drafter(output), pair.target):
+    spec = read_drafter(_candidate(output))
+    if problem := misfit(spec, pair.target):
         raise ConfigError(f"the drafter would not fit {config.model}: {problem}; change taps or mask_token_id")
+    if pair.drafter and pair.drafter.head and spec.head != pair.drafter.head:
+        outcome = "a new one is trained" if spec.head else "both drafters are measured without one"
+        log.warning("warning: head or head_rank differs from the head of %s, so %s", config.drafter, outcome)
 
 
 def _describe(config: TrainConfig, pair: Pair, output: Path, mask_token_id: int) -> None:
@@ -86,18 +105,27 @@ def _describe(config: TrainConfig, pair: Pair, output: Path, mask_token_id: int)
         values = ConfigFile(fetch("drafter", config.drafter, SMALL_FILES) / "config.json").values
     else:
         values = drafter_config(config, pair.target, mask_token_id)
-    write_config(output, with_head(config, values))
+    write_config(_candidate(output), with_head(config, values))
 
 
-def _tokens_per_round(job: Job) -> float:
-    """Greedy, on the held-out prompts."""
+def _free_memory() -> None:
+    """Of the engines and students that are done with. Ray Train's workers cannot use what this process has cached."""
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def _tokens_per_round(job: Job, drafter: str) -> float:
+    """As the engine serves it: greedy, on the held-out prompts."""
     # A prompt has an answer at each temperature. Going backwards leaves its first one in the dictionary.
     by_prompt = {answer.tokens[: answer.prompt_length].tobytes(): answer for answer in reversed(job.held_out)}
     answers = by_prompt.values()
     longest = max(len(answer.tokens) for answer in answers)
-    engine = Engine(
-        job.config.engine(drafter=str(job.output), tree_nodes=_EVALUATION_NODES, max_model_len=longest, max_num_seqs=4)
-    )
+    config = job.config.engine(drafter=drafter, tree_nodes=_EVALUATION_NODES, max_model_len=longest, max_num_seqs=4)
+    config = replace(config, host_cache_gb=0)
+    pair = resolve(config)
+    if pair.drafter and job.config.head == "none":
+        pair = replace(pair, drafter=replace(pair.drafter, head=None))
+    engine = Engine(config, _executor=LocalExecutor(Workers.load(pair)))
     prompts = [answer.tokens[: answer.prompt_length].tolist() for answer in answers]
     sampling = [SamplingParams(max_tokens=answer.output_length) for answer in answers]
     rounds = [count for done in generate(engine, prompts, sampling, 4) for count in done.tokens_per_round]
@@ -105,25 +133,43 @@ def _tokens_per_round(job: Job) -> float:
 
 
 def optimise(job: Job, ranks: Ranks | None = None) -> None:
-    """One worker's part. The drafter's own file is written last, since it marks the folder as finished."""
+    """One worker's part. Rank 0 writes the candidate, unless training diverged."""
     config = job.config
-    output = job.output
+    folder = _candidate(job.output)
     ranks = ranks or Ranks()
-    student = Student(config, job.pair, read_drafter(output), choose_device(job.pair.config), job.answers)
-    checkpoint = output / "training" / "checkpoint.pt"
-    trainer = Trainer(config, student, checkpoint, ranks)
-    trainer.run(job.answers, job.held_out)
-    if ranks.rank != 0:
+    student = Student(config, job.pair, read_drafter(folder), choose_device(job.pair.config), job.answers)
+    has_result = Trainer(config, student, job.checkpoint, ranks).run(job.answers, job.held_out)
+    if ranks.rank != 0 or not has_result:
         return
     if student.head:
-        write_weights(output / HEAD_FILE, dict(student.head.stored()), config.storage)
+        write_weights(folder / HEAD_FILE, dict(student.head.stored()), config.storage)
     original = job.pair.folder("drafter") / "model.safetensors" if config.freeze_drafter else None
     if original and original.exists():
-        shutil.copyfile(original, output / "model.partial").replace(output / "model.safetensors")
+        shutil.copyfile(original, folder / "model.safetensors")
     else:
-        write_weights(output / "model.safetensors", student.drafter_tensors(), config.storage)
-    checkpoint.unlink(missing_ok=True)
-    log.info("wrote %s after %d steps", output, trainer.step)
+        write_weights(folder / "model.safetensors", student.drafter_tensors(), config.storage)
+
+
+def _judge(job: Job, before: float | None) -> str | None:
+    """What is wrong with the candidate, if anything. `before` is what the starting drafter gave."""
+    if not (_candidate(job.output) / "model.safetensors").exists():
+        return "training diverged"
+    if not job.held_out:
+        return None
+    after = _tokens_per_round(job, str(_candidate(job.output)))
+    change = f"{after:.2f} tokens a round" + ("" if before is None else f" after training and {before:.2f} before,")
+    log.info("held out: %s with %d nodes", change, _EVALUATION_NODES)
+    if before is not None and after < before:
+        return f"at its best step the drafter gives {after:.3f} tokens a round, and it began with {before:.3f}"
+    return None
+
+
+def _publish(output: Path) -> None:
+    """The drafter's own file goes last, since it marks the folder as finished."""
+    for name in (HEAD_FILE, "config.json", "model.safetensors"):
+        if (_candidate(output) / name).exists():
+            (output / name).parent.mkdir(exist_ok=True)
+            (_candidate(output) / name).replace(output / name)
 
 
 def _gather(config: TrainConfig, pair: Pair, prompt_files: Sequence[Path], logs: Sequence[Path], output: Path) -> Job:
@@ -145,7 +191,7 @@ def _gather(config: TrainConfig, pair: Pair, prompt_files: Sequence[Path], logs:
         by_temperature = []
         for temperature in config.temperatures:
             by_temperature.append(answer_prompts(config, prompts, longest, temperature, output / "training"))
-            gc.collect()  # frees the answering engine's weights and cache
+            _free_memory()
         groups += [list(answers) for answers in zip(*by_temperature, strict=True)]
     groups = [[answer for answer in group if answer.output_length >= FEWEST_ANSWER_TOKENS] for group in groups]
     groups = [group for group in groups if group]
@@ -153,6 +199,10 @@ def _gather(config: TrainConfig, pair: Pair, prompt_files: Sequence[Path], logs:
         raise ConfigError("prompts: every answer ends at its first token; give prompts that call for longer ones")
     random.Random(0).shuffle(groups)
     split = min(len(groups) // 20, _MOST_HELD_OUT)
+    if pair.drafter:  # it must not come out worse, which only unseen answers can show
+        if len(groups) < 2:
+            raise ConfigError("there is only one prompt or conversation, and one must be held out; give more")
+        split = max(split, min(len(groups) // 5, _FEW_HELD_OUT), 1)
     return Job(config, pair, output, list(chain(*groups[split:])), list(chain(*groups[:split])))
 
 
@@ -169,7 +219,18 @@ def train(
     log.info("training on %d answer tokens; %d answers are held out", tokens, len(job.held_out))
     if config.mask_token_id is None and not config.drafter:
         _describe(config, pair, output, _unused_token(config, job.answers + job.held_out, pair.target.stack.vocab_size))
+    before = None
+    if config.drafter:
+        before = _tokens_per_round(job, config.drafter)
+        log.info("held out: %.2f tokens a round with %d nodes before training", before, _EVALUATION_NODES)
+    _free_memory()
     run(job)
-    gc.collect()
-    if job.held_out:
-        log.info("held out: %.2f tokens a round with %d nodes", _tokens_per_round(job), _EVALUATION_NODES)
+    _free_memory()
+    fault = _judge(job, before)
+    if not fault:
+        _publish(job.output)
+    shutil.rmtree(_candidate(job.output))
+    job.checkpoint.unlink(missing_ok=True)
+    if fault:
+        raise ConfigError(f"{fault}, so no drafter was written; lower learning_rate, or give more to learn from")
+    log.info("wrote %s", job.output)

@@ -24,6 +24,8 @@ from .config import TrainConfig
 
 _LOGITS_AT_ONCE = 2**28
 _SCALING_TOKENS = 8192
+_FRESH_RATE = 3e-3
+_TUNING_RATE = 1e-4  # for weights that have been trained already
 
 
 class Student:
@@ -46,7 +48,14 @@ class Student:
         self.drafter = drafter
         if drafter.output or drafter.embedding is not None:
             raise ConfigError(f"drafter {config.drafter} has its own embedding or head; start from a plain DFlash one")
-        self.head = ParentHead.untrained(spec, spec.head, device, torch.float32) if spec.head else None
+        inherits_head = pair.drafter is not None and spec.head is not None and spec.head == pair.drafter.head
+        self.head = None
+        if spec.head and inherits_head:
+            self.head = ParentHead(pair.head_weights(device, torch.float32), spec, spec.head)
+        elif spec.head:
+            self.head = ParentHead.untrained(spec, spec.head, device, torch.float32)
+        is_tuning = inherits_head or (pair.drafter is not None and not self._frozen)
+        self.learning_rate = config.learning_rate or (_TUNING_RATE if is_tuning else _FRESH_RATE)
         # Taps differ in size by orders of magnitude, so fc is trained on scaled ones and the scale is folded in after.
         self.tap_scale = torch.ones(1, device=device, dtype=self._dtype)
         if not self._frozen:
@@ -74,7 +83,10 @@ class Student:
         return float(self._depth_weights.cumsum()[np.minimum(ahead, len(self._depth_weights)) - 1].sum())
 
     def losses(self, answers: Sequence[Answer], anchors: np.ndarray, total_weight: float) -> Tensor:
-        """These sequences' part of the drafter's and the head's loss. With gradients on, it also back-propagates."""
+        """These sequences' part of the drafter's loss and of the head's, and the drafts that chains would get accepted.
+
+        With gradients on, it also back-propagates.
+        """
         spec = self.drafter.spec
         blocks = make_blocks(answers, anchors, spec, self.device)
         tapped = tap(self._target, answers, spec.taps)
@@ -82,18 +94,24 @@ class Student:
             hidden = draft_blocks(self.drafter, self._target, tapped / self.tap_scale, blocks)
             has_label = blocks.labels >= 0
             weights = torch.where(has_label, self._weights / total_weight, 0)
-            loss, gradient, evidence = self._through_output(hidden.detach(), blocks, weights)
-            head_loss = self._head_loss(hidden, blocks, evidence) / total_weight if evidence else loss * 0
+            loss, gradient, found = self._through_output(hidden.detach(), blocks, weights)
+            head_loss, guesses = (
+                self._head_loss(hidden, blocks, found) if isinstance(found, Evidence) else (loss * 0, found)
+            )
+            head_loss = head_loss / total_weight
         if torch.is_grad_enabled():
             # The drafter's loss was differentiated by hand as far as `hidden`. This product carries that further back.
             (head_loss + (hidden * gradient).sum()).backward()
-        return torch.stack([loss, head_loss.detach()])
+        return torch.stack([loss, head_loss.detach(), (guesses == blocks.labels).cumprod(1).sum().float()])
 
     @torch.no_grad()
     def _through_output(
         self, hidden: Tensor, blocks: Blocks, weights: Tensor
-    ) -> tuple[Tensor, Tensor, Evidence | None]:
-        """The loss, its gradient for `hidden`, and the head's evidence; in chunks, since logits are large."""
+    ) -> tuple[Tensor, Tensor, Evidence | Tensor]:
+        """The loss, its gradient for `hidden`, and the head's evidence or else the likeliest tokens.
+
+        It works in chunks, since logits are large.
+        """
         ops = ops_for(self.device)
         head = self.drafter.spec.head
         history = blocks.history
@@ -102,6 +120,7 @@ class Student:
         losses = []
         gradient = torch.zeros_like(hidden)
         found = []
+        likeliest = []
         for first in range(0, len(hidden), count):
             some = slice(first, first + count)
             logits = hidden[some].contiguous() @ self._output.T
@@ -112,15 +131,17 @@ class Student:
                 found.append(
                     find_evidence(ops, head, logits.float(), theirs, blocks.temperatures[some], blocks.seeds[some])
                 )
+            else:
+                likeliest.append(logits.argmax(2))
             labels = blocks.labels[some].flatten().clamp(min=0)
             losses.append(ops.cross_entropy(logits.flatten(0, 1), labels, weights[some].flatten()))
             if not self._frozen:  # cross_entropy has overwritten the logits with their gradient
                 gradient[some] = logits @ self._output
-        evidence = Evidence(*map(torch.cat, zip(*found, strict=True))) if head else None
+        evidence = Evidence(*map(torch.cat, zip(*found, strict=True))) if head else torch.cat(likeliest)
         return torch.cat(losses).sum(), gradient, evidence
 
-    def _head_loss(self, hidden: Tensor, blocks: Blocks, evidence: Evidence) -> Tensor:
-        """Given the true parent, at the depths that a tree of these candidates can reach."""
+    def _head_loss(self, hidden: Tensor, blocks: Blocks, evidence: Evidence) -> tuple[Tensor, Tensor]:
+        """Given the true parent, at the depths that a tree of these candidates can reach; and the likeliest tokens."""
         assert self.head
         # For each depth: whether the true token is among the candidates, and which one it is.
         among, index = (evidence.ids == blocks.labels[..., None]).max(2)
@@ -134,7 +155,8 @@ class Student:
         truth = torch.where(among, index, none_of_them)
         true_scores = scores[:, :, 0].gather(2, truth[..., None])[..., 0]
         weights = torch.where(reached, self._weights.sqrt(), 0)
-        return -(true_scores * weights).sum()
+        likeliest = evidence.ids.gather(2, scores[:, :, 0, :none_of_them].argmax(2, keepdim=True))[..., 0]
+        return -(true_scores * weights).sum(), likeliest
 
     def drafter_tensors(self) -> dict[str, Tensor]:
         tensors = {name: tensor.detach() for name, tensor in self.drafter.stored().items()}

@@ -4,6 +4,7 @@ import logging
 import pickle
 import time
 from collections.abc import Sequence
+from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
@@ -14,12 +15,14 @@ from ..errors import ConfigError
 from ..models.shards import Ranks
 from .answers import Answer
 from .config import TrainConfig
+from .history import History
 from .student import Student
 
 _FORMAT_VERSION = 1
 _WARM_UP = 0.02
 _REPORT_SECONDS = 15
-_HELD_OUT_BATCHES = 2
+_HELD_OUT_SEQUENCES = 32  # at least, in at least two batches
+_MOST_STEPS_BETWEEN_CHECKS = 25
 log = logging.getLogger(__name__)
 
 
@@ -52,6 +55,8 @@ class Trainer:
         self.step = 0
         self._seconds = 0.0
         self._tokens = 0
+        self.history = History()
+        self._best: dict[str, Tensor] = {}  # the weights at `history.best_step`, in rank 0's host memory
         if checkpoint.exists():
             self._resume()
 
@@ -71,6 +76,8 @@ class Trainer:
         self._student.tap_scale = saved["tap_scale"].to(self._student.tap_scale)
         self.step = saved["step"]
         self._seconds = saved["seconds"]
+        self.history = History(saved.get("held_out", {}))
+        self._best = saved.get("best_weights", {})
         log.info("resuming after step %d", self.step)
 
     def _save(self) -> None:
@@ -79,6 +86,8 @@ class Trainer:
             "step": self.step,
             "seconds": self._seconds,
             "weights": self._student.learning.state_dict(),
+            "held_out": self.history.results,
+            "best_weights": self._best,
             "tap_scale": self._student.tap_scale,
             "optimisers": [optimiser.state_dict() for optimiser in self._optimisers],
         }
@@ -86,7 +95,7 @@ class Trainer:
         self._path.with_suffix(".partial").replace(self._path)
 
     def _losses(self, pool: _Pool, step: int) -> Tensor:
-        """This rank's part, in as many passes as `accumulate` says."""
+        """This rank's part of `Student.losses`, in as many passes as `accumulate` says."""
         batch, anchors = pool.draw(self._config, step)
         total = self._student.total_weight(batch, anchors)
         parts = self._ranks.size * self._config.accumulate
@@ -101,7 +110,8 @@ class Trainer:
         minutes = self._config.max_minutes
         return max(self.step / self._config.steps, self._seconds / 60 / minutes if minutes else 0)
 
-    def _take_step(self, pool: _Pool) -> Tensor:
+    def _take_step(self, pool: _Pool) -> Tensor | None:
+        """None if the weights have diverged."""
         losses = self._losses(pool, self.step)
         progress = self._progress()
         self.step += 1
@@ -109,50 +119,90 @@ class Trainer:
         for parameter in parameters:
             assert parameter.grad is not None
             self._ranks.sum(parameter.grad)
-        torch.nn.utils.clip_grad_norm_(parameters, 1.0)
+        if not torch.nn.utils.clip_grad_norm_(parameters, 1.0).isfinite():
+            return None
         # The rate rises over the first part of the schedule, and then falls linearly to zero.
         rising = max(progress, self.step / self._config.steps) / _WARM_UP
         falling = 1 - progress
-        rate = self._config.learning_rate * min(rising, falling)
+        rate = self._student.learning_rate * min(rising, falling)
         for optimiser in self._optimisers:
             optimiser.param_groups[0]["lr"] = rate
             optimiser.step()
             optimiser.zero_grad()
         return losses
 
-    @torch.no_grad()
-    def _report(self, losses: list[Tensor], unseen: _Pool | None, seconds: float) -> None:
-        def describe(each: list[Tensor]) -> str:
-            drafter, head = self._ranks.sum(torch.stack(each).mean(0)).tolist()
-            return f"{drafter:.3f}" + (f" (head {head:.3f})" if self._student.head else "")
+    def _say(self, text: str) -> None:
+        if self._ranks.rank == 0:
+            log.info("%s", text)
 
-        text = f"loss {describe(losses)}"
-        if unseen:
-            text += f", held out {describe([self._losses(unseen, i) for i in range(_HELD_OUT_BATCHES)])}"
-        text += f", {self._tokens / seconds:.0f} tokens/s"
+    def _describe(self, losses: Tensor) -> str:
+        drafter, head, _ = losses.tolist()
+        return f"loss {drafter:.3f}" + (f" (head {head:.3f})" if self._student.head else "")
+
+    def _report(self, losses: list[Tensor], seconds: float) -> None:
+        done = min(self._progress(), 1)
+        left = timedelta(seconds=round(self._seconds * (1 - done) / done))
+        text = f"step {self.step} ({done:.0%}, at most {left} left): "
+        text += f"{self._describe(self._ranks.sum(torch.stack(losses).mean(0)))}, {self._tokens / seconds:.0f} tokens/s"
         if self._student.device.type == "cuda":
             text += f", peak {torch.cuda.max_memory_reserved() / 2**30:.1f} GiB"
-        if self._ranks.rank == 0:
-            log.info("step %d (%.0f%%, %.0f s): %s", self.step, 100 * min(self._progress(), 1), self._seconds, text)
+        self._say(text)
         self._tokens = 0
 
-    def run(self, answers: Sequence[Answer], held_out: Sequence[Answer]) -> None:
-        """Train to the end of the schedule."""
+    @torch.no_grad()
+    def _check(self, unseen: _Pool) -> None:
+        """Score the same held-out blocks as ever, and keep the weights if they are the best so far."""
+        config = self._config
+        batches = range(max(-(-_HELD_OUT_SEQUENCES // config.batch_size), 2))
+        losses = self._ranks.sum(torch.stack([self._losses(unseen, number) for number in batches]).mean(0))
+        if not losses.isfinite().all():
+            return
+        tokens = 1 + losses[-1].item() / (config.batch_size * config.anchors)
+        self.history.results[self.step] = tokens, losses[1 if self._student.head else 0].item()
+        if self.history.best_step == self.step and self._ranks.rank == 0:
+            self._best = {name: t.to("cpu", copy=True) for name, t in self._student.learning.state_dict().items()}
+        self._say(f"step {self.step}, held out: {self._describe(losses)}, {tokens:.2f} tokens a round as a chain")
+
+    def run(self, answers: Sequence[Answer], held_out: Sequence[Answer]) -> bool:
+        """Train until the schedule ends or held-out results stall, and leave rank 0's student at its best step.
+
+        Returns False if it diverged with no such step.
+        """
+        config = self._config
         pool = _Pool(answers)
         unseen = _Pool(held_out) if held_out else None
+        if unseen and not self.step:
+            self._check(unseen)
+        between_checks = min(max(config.steps // 10, 1), _MOST_STEPS_BETWEEN_CHECKS)
         losses = []
         began = time.monotonic() - self._seconds
         reported = self._seconds
         saved = self._seconds
         while self._progress() < 1:
-            losses.append(self._take_step(pool))
+            if self.history.has_stalled(config.patience):
+                self._say(f"stopping after step {self.step}, since held-out results no longer improve")
+                break
+            if (latest := self._take_step(pool)) is None:
+                self._say(f"stopping at step {self.step}, since the loss is no longer finite")
+                return self._take_best()
+            losses.append(latest)
             self._seconds = time.monotonic() - began
             if self._ranks.size > 1:  # every rank must report and stop at the same step
                 self._seconds = self._ranks.broadcast(torch.tensor(self._seconds, device=self._student.device)).item()
-            if self._progress() >= 1 or self._seconds - reported > _REPORT_SECONDS:
-                self._report(losses, unseen, self._seconds - reported)
+            is_last = self._progress() >= 1
+            if is_last or self._seconds - reported > _REPORT_SECONDS:
+                self._report(losses, self._seconds - reported)
                 reported = self._seconds
                 losses = []
-            if self._seconds - saved > 60 * self._config.checkpoint_minutes and self._ranks.rank == 0:
+            if unseen and (is_last or self.step % between_checks == 0):
+                self._check(unseen)
+            if self._seconds - saved > 60 * config.checkpoint_minutes and self._ranks.rank == 0:
                 self._save()
                 saved = self._seconds
+        return self._take_best() or not unseen
+
+    def _take_best(self) -> bool:
+        if self._best:
+            self._student.learning.load_state_dict(self._best)
+            self._say(self.history.plot())
+        return bool(self._best)

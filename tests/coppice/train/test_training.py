@@ -1,6 +1,8 @@
 """`coppice train`, on the tiny hybrid. What it learns is what it saw: these test the plumbing."""
 
 import json
+import re
+import shutil
 import subprocess
 import sys
 
@@ -12,16 +14,19 @@ from safetensors.torch import load_file
 from coppice import Request, SamplingParams, generate
 from coppice.cli import main
 from coppice.config import ServerConfig
+from coppice.models.drafter_spec import read_drafter
 from coppice.text.conversation_log import ConversationLog
 from coppice.text.tokenizer import Tokenizer
 from coppice.train import trainer
 from coppice.train.conversations import read_conversations
+from coppice.train.history import History
 from serve_app.http.api import create_app
-from tests.checkpoints import ROOT, SMOL, greedy, random_prompt
+from tests.checkpoints import PARITY, ROOT, SMOL, greedy, random_prompt
 from tests.parity import write_prompts
 from tests.scripted import COMPLETIONS
 from tests.servers import InProcess, talking_hybrid
 
+STORED = ROOT / "tests/data/release-0.1.0"
 PROMPTS = [random_prompt(6, seed) for seed in range(6)]
 SMALL = "--max-tokens 24 --layers 1 --batch-size 4 --anchors 8 --learning-rate 0.02 --head-rank 32 --temperatures 0"
 
@@ -62,7 +67,7 @@ def test_a_trained_drafter_is_accepted_and_nothing_is_overwritten(hybrid, comman
     assert learnt > 3 * tokens_per_round(hybrid, hybrid.drafter)
     assert main(command("out", "")) == 2 and "already holds" in capsys.readouterr().err
 
-    assert main(command("more", f"--drafter {output} --steps 2 --learning-rate 1e-5 --head none --device cpu")) == 0
+    assert main(command("more", f"--drafter {output} --steps 2 --learning-rate 1e-9 --head none --device cpu")) == 0
     assert tokens_per_round(hybrid, tmp_path / "more") > 0.9 * learnt
 
     (output / "model.safetensors").unlink()
@@ -83,7 +88,8 @@ def test_a_head_learns_from_a_servers_log_and_leaves_its_drafter_as_it_was(hybri
                 file.write('{"coppice_log_version":1,"prompt_tok')
     logged = [answer.tokens.tolist() for (answer,) in read_conversations(config.model, [log], 999)]
     assert logged == [prompt + greedy(hybrid.oracle, prompt, 24) for prompt in PROMPTS]
-    assert main(command("out", f"--conversations {log} --drafter {hybrid.drafter} --freeze-drafter --steps 100")) == 0
+    thrice = f"{log} {log} {log}"  # so that what is held out is like what is learnt
+    assert main(command("out", f"--conversations {thrice} --drafter {hybrid.drafter} --freeze-drafter --steps 40")) == 0
     assert (tmp_path / "out/model.safetensors").read_bytes() == (hybrid.drafter / "model.safetensors").read_bytes()
     assert tokens_per_round(hybrid, tmp_path / "out") > 1.2 * tokens_per_round(hybrid, hybrid.drafter)
 
@@ -121,6 +127,69 @@ def test_a_killed_run_resumes_to_the_same_weights(command, tmp_path, monkeypatch
     assert main(command("parts", f"{flags} --layers 2")) == 2 and "cannot be resumed" in capsys.readouterr().err
     assert main(command("parts", flags)) == 0 and steps == [0, 1, 2, 3, 3, 4, 5]
     torch.testing.assert_close(weights(tmp_path / "parts"), weights(tmp_path / "whole"), atol=2e-3, rtol=0)
+
+
+@pytest.fixture
+def tune(tmp_path):
+    """Goes on from a trained drafter that has a head, on a log of its target's answers."""
+    start = shutil.copytree(STORED / "drafter-bfloat16", tmp_path / "start")
+    values = json.loads((start / "config.json").read_text()) | {"coppice_learned_for": "as in a learned_dir"}
+    (start / "config.json").write_text(json.dumps(values))
+    files = ["--prompts", str(STORED / "prompts.jsonl"), "--output", str(tmp_path / "out")]
+    common = f"--model {PARITY}/target --drafter {start} --device cpu --max-tokens 24 --temperatures 0 --anchors 2"
+    return lambda flags: main(["train", *files, *common.split(), "--batch-size", "16", *flags.split()])
+
+
+@pytest.mark.parametrize("flags", ["", "--freeze-drafter"])
+def test_a_drafters_head_is_kept_and_trained_on(tune, tmp_path, caplog, flags):
+    assert tune(f"--steps 1 --learning-rate 1e-9 {flags}") == 0
+    torch.testing.assert_close(weights(tmp_path / "out"), weights(tmp_path / "start"))
+    assert read_drafter(tmp_path / "out") == read_drafter(tmp_path / "start")
+    assert "as in a learned_dir" not in (tmp_path / "out/config.json").read_text()
+    after, before = re.search(r"([\d.]+) tokens a round after training and ([\d.]+) before", caplog.text).groups()
+    assert float(after) == float(before) > 1.5
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"), [("--learning-rate 3", "it began with"), ("--learning-rate 1e30", "it began with|diverged")]
+)
+def test_nothing_worse_is_written_and_a_stalled_run_stops(tune, tmp_path, capsys, caplog, flags, message):
+    assert tune(f"--steps 10 --patience 3 --checkpoint-minutes 1e-9 {flags}") == 2
+    assert re.search(f"({message}).*no drafter was written; lower learning_rate", capsys.readouterr().err)
+    assert "stopping" in caplog.text and "step 4" not in caplog.text
+    assert [path.name for path in (tmp_path / "out").rglob("*")] == ["training", "answers-0.safetensors"]
+
+
+def test_the_best_step_is_written_though_the_run_is_killed_and_spoilt_after_it(tune, tmp_path, monkeypatch, caplog):
+    take_step, lives = trainer.Trainer._take_step, []
+
+    def spoiling(self, pool):
+        if self.step == 2 and not lives:
+            lives.append(1)
+            raise KeyboardInterrupt
+        if self.step >= 1:
+            self._student.head.tensors["out"].data.normal_(0, 9)
+        return take_step(self, pool)
+
+    monkeypatch.setattr(trainer.Trainer, "_take_step", spoiling)
+    flags = "--steps 3 --learning-rate 1e-9 --checkpoint-minutes 1e-9"
+    assert (tune(flags), tune(flags)) == (130, 0)
+    torch.testing.assert_close(weights(tmp_path / "out"), weights(tmp_path / "start"))
+    assert re.search(r"at most 0:00:00 left", caplog.text) and re.search(r"\n +1 +[\d.]+ #{50} <- best\n", caplog.text)
+
+
+def test_patience_grows_with_the_step_of_the_last_gain():
+    assert History({0: (2, 1), 100: (1.9, 0), 200: (2, 1)}).has_stalled(200)
+    assert not History({0: (1, 1), 1000: (2, 1), 1900: (1.9, 1)}).has_stalled(200)
+    assert History({0: (1, 1), 1000: (2, 1), 2000: (1.9, 1)}).has_stalled(200)
+    assert History({0: (1, 3), 1: (1, 2), 2: (1, 1), 3: (1, 2)}).best_step == 2
+
+
+def test_a_new_drafter_can_have_sliding_layers(hybrid, command, tmp_path, capsys):
+    assert main(command("out", "--sliding-window 8")) == 2 and "set layers to 2" in capsys.readouterr().err
+    assert main(command("out", "--sliding-window 8 --layers 2 --steps 40 --head none --device cpu")) == 0
+    assert [layer.window for layer in read_drafter(tmp_path / "out").stack.layers] == [8, 0]
+    assert tokens_per_round(hybrid, tmp_path / "out") > 2
 
 
 @pytest.mark.slow
