@@ -3,10 +3,9 @@
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, lru_cache
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..weights.hub import SMALL_FILES, fetch
+from ..weights.tokenizer_files import tokenizer_file
 from .trial import TrialLimits, compile_grammar
 
 if TYPE_CHECKING:  # imported on first use, so that unconstrained decoding runs without it
@@ -15,12 +14,6 @@ if TYPE_CHECKING:  # imported on first use, so that unconstrained decoding runs 
 KEPT_GRAMMARS = 64
 _STACK_BYTES = 8 * TrialLimits().compile_stack_bytes
 _compilers = ThreadPoolExecutor(4, "grammar")  # llguidance releases the GIL while it compiles
-
-
-@cache
-def tokenizer_file(model: str) -> Path:
-    """The first call may ask the hub, so a server makes it at start-up."""
-    return fetch("model", model, SMALL_FILES) / "tokenizer.json"
 
 
 @cache

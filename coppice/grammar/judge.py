@@ -11,8 +11,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
+from ..weights.tokenizer_files import tokenizer_file
 from . import trial
-from .compiling import tokenizer_file
 from .trial import TrialLimits
 
 MOST_GRAMMAR_CHARACTERS = 4 * 2**20

@@ -4,20 +4,18 @@ import codecs
 import re
 from collections.abc import Callable, Collection, Sequence
 from functools import cache, cached_property, partial
-from pathlib import Path
 from typing import Any
 
 from tokenizers import Regex, pre_tokenizers
 from tokenizers.decoders import ByteLevel
 
 from ..errors import ConfigError, RequestError
-from ..weights.hub import SMALL_FILES, fetch
+from ..weights.tokenizer_files import has_tokenizer, tokenizer_file, tokenizer_folder
 from .chat import ChatRenderer, Ending
 from .controls import MARK, MarkedEncoder
 from .messages import Message, Tool
 from .pieces import PieceCache, always_splits
 
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")  # how a SentencePiece vocabulary names a lone byte
 
 
@@ -29,17 +27,19 @@ def _byte_of_character() -> dict[int, int]:
     return {ord(character): byte for byte, character in bytes_to_unicode().items()}
 
 
-def has_tokenizer(model: str) -> bool:
-    folder = fetch("model", model, SMALL_FILES)
-    return any((folder / name).exists() for name in _TOKENIZER_FILES)
-
-
-def _load(folder: Path) -> Any:
+def _load(source: str) -> Any:
     """As the release's files say. A class such as `Qwen2Tokenizer` would put its own split rule in place of theirs."""
     from transformers import AutoTokenizer, TokenizersBackend  # slow to import, and workers do not need them
 
-    loader = TokenizersBackend if (folder / "tokenizer.json").exists() else AutoTokenizer
-    tokenizer = loader.from_pretrained(folder)
+    folder, file = tokenizer_folder(source), tokenizer_file(source)
+    try:
+        if file.exists():
+            tokenizer = TokenizersBackend.from_pretrained(folder, tokenizer_file=str(file))
+        else:
+            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # tokenizers raises nothing narrower
+        fix = "download its files again"
+        raise ConfigError(f"the tokenizer of {source} cannot be read ({error!s:.300}); {fix}") from None
     # An export that went through such a class has the wrong rule in tokenizer.json, and still the right one here.
     if rule := tokenizer.init_kwargs.get("pretokenize_regex"):
         tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
@@ -55,7 +55,7 @@ class Tokenizer:
     def __init__(self, model: str, chat_template: str | None = None, allow_control_tokens: bool = False) -> None:
         if not has_tokenizer(model):
             raise ConfigError(f"model is {model}, which has no tokenizer.json; copy it there from the model's release")
-        self._tokenizer = _load(fetch("model", model, SMALL_FILES))
+        self._tokenizer = _load(model)
         self.chat = ChatRenderer(self._tokenizer, chat_template, allow_control_tokens)
         self._added = self._tokenizer.added_tokens_decoder
         self._added_ids = {added.content: token for token, added in self._added.items()}

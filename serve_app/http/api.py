@@ -16,7 +16,6 @@ from starlette.exceptions import HTTPException
 
 from coppice import Delta, Request, RequestError
 from coppice.config import ServerConfig
-from coppice.grammar.compiling import tokenizer_file
 from coppice.pair import default_sampling
 from coppice.request import RequestLimits
 from coppice.text.conversation_log import ConversationLog
@@ -81,7 +80,6 @@ class _Routes:
         self._names = list(dict.fromkeys([self._name, *(config.served_model_aliases or ())]))
         self._created = int(time.time())
         self._tokenizer = BoundedTokenizer(config.model_source, config.chat_template, config.allow_control_tokens)
-        tokenizer_file(config.model_source)  # found now, so that the first grammar fetches nothing
         self._template = Template(
             self._tokenizer, config.default_chat_template_kwargs, config.allowed_media_domains or ()
         )

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -23,6 +24,7 @@ from .effort import EffortWords
 from .images import ChatImages, position_among
 
 EFFORT_BUDGETS = {"minimal": 256, "low": 2048}  # for templates that do not read `reasoning_effort` themselves
+_QUESTION = {"role": "user", "content": "Hello"}
 _ALL_TEXT = partial(Parser, "answer")
 
 
@@ -94,10 +96,19 @@ class Template:
         text = self._render(chat)
         if chat.ending != "header":
             return text, ""
+        # Nearly every template has one header for all conversations, which spares a second render of a long one.
+        with suppress(RequestError):
+            short = replace(chat, messages=[_QUESTION], tools=[])
+            header = self._header(short, self._render(short))
+            if header and text.endswith(header):
+                return text.removesuffix(header), header
+        header = self._header(chat, text)
+        return text.removesuffix(header), header
+
+    def _header(self, chat: Conversation, text: str) -> str:
         bare = self._render(replace(chat, ending="bare"))
         # A binary search for the first character at which the two differ.
-        shared = bisect_left(range(len(bare)), True, key=lambda last: not text.startswith(bare[: last + 1]))
-        return text[:shared], text[shared:]
+        return text[bisect_left(range(len(bare)), True, key=lambda last: not text.startswith(bare[: last + 1])) :]
 
     def _since_user_spoke(self, chat: Conversation, text: str) -> str | None:
         """Within a tool loop, the text after the user's last message. Their next one strips the reasoning from it."""

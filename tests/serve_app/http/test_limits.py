@@ -13,13 +13,13 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from coppice.grammar import compiling
 from coppice.grammar.judge import Judge
 from coppice.text.calls.forms import FORMS
 from coppice.text.calls.grammars import Grammar
 from coppice.text.calls.schema_work import check_schema_work
 from coppice.text.messages import Tool
 from coppice.text.tokenizer import Tokenizer
+from coppice.weights import tokenizer_files
 from serve_app.http import door, limits
 from serve_app.http.dialects.chat_completions import ChatBody
 from tests.checkpoints import ROOT
@@ -117,7 +117,7 @@ def test_a_tools_grammar_and_the_work_on_it_grow_with_its_size():
 
 
 def test_choices_and_later_requests_share_one_trial_and_nothing_is_fetched(script, client, monkeypatch):
-    monkeypatch.setattr(compiling, "fetch", None)
+    monkeypatch.setattr(tokenizer_files, "fetch", None)
     trials = calls_of(monkeypatch, Judge, "_try")
     body = with_schema({"allOf": [{"type": "object"}, {"required": ["shared"]}]})
     assert client.post(CHAT, json=body | {"n": 128}).is_success and client.post(CHAT, json=body).is_success
