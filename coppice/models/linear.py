@@ -234,15 +234,36 @@ class Linear(nn.Module):
         return ((f"{part.name}.weight", piece) for part, piece in zip(self._parts, pieces, strict=True))
 
 
+def _packed_blocks(*modules: nn.Module) -> list[PackedBlock]:
+    return [block for module in modules for block in module.modules() if isinstance(block, PackedBlock)]
+
+
 @contextmanager
 def unpacked_once(ops: Ops, dtype: torch.dtype, *modules: nn.Module) -> Iterator[None]:
     """Within this, the modules' products share one unpacking of each matrix, however many pieces the rows come in."""
-    linears = [linear for module in modules for linear in module.modules() if isinstance(linear, Linear)]
-    blocks = {block: block.packed for linear in linears for block in linear.blocks if isinstance(block, PackedBlock)}
+    before = {block: block.packed for block in _packed_blocks(*modules) if block.packed.words.dim() == 5}  # no experts
     try:
-        for block, packed in blocks.items():
+        for block, packed in before.items():
             block.packed = packed._replace(unpacked=ops.unpack(packed, dtype))
         yield
     finally:
-        for block, packed in blocks.items():
+        for block, packed in before.items():
             block.packed = packed
+
+
+def _twelve_bit_blocks(model: nn.Module) -> dict[PackedBlock, int]:
+    """With the bytes of each when unpacked."""
+    blocks = [block for block in _packed_blocks(model) if block.packed.format == "bf12"]
+    return {block: block.packed.words.nbytes * 16 // 12 for block in blocks}
+
+
+def unpackable_bytes(model: nn.Module) -> int:
+    return sum(_twelve_bit_blocks(model).values())
+
+
+def keep_unpacked(ops: Ops, model: nn.Module, budget: int) -> None:
+    """Keep 12-bit matrices in 16 bits as well, as far as these bytes go."""
+    for block, size in _twelve_bit_blocks(model).items():
+        if size <= budget:
+            block.packed = block.packed._replace(unpacked=ops.unpack(block.packed, torch.bfloat16))
+            budget -= size

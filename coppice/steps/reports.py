@@ -11,11 +11,13 @@ class MemoryReport(NamedTuple):
     spare_bytes: int
     working_bytes: int  # what this worker's steps will take
     page_bytes: int
+    unpackable_bytes: int = 0  # what it could use for unpacked copies of its weights
 
 
 class CacheSize(NamedTuple):
     pages: int
     max_model_len: int
+    unpacked_bytes: int = 0  # what each rank may take for those copies
 
 
 class Learning(NamedTuple):

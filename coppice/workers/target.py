@@ -15,11 +15,12 @@ from ..devices import upload_together
 from ..models.batches import MixedBatch, PrefillBatch, SpanRows, TreeBatch, inner_snapshot, pack_spans
 from ..models.decoder import Target
 from ..models.layers import Batch
+from ..models.linear import keep_unpacked, unpackable_bytes
 from ..models.shards import Ranks
 from ..pair import Pair
 from ..request import MOST_STOP_TOKENS
 from ..steps.plan import Admission, Span, StepPlan
-from ..steps.reports import CacheSize
+from ..steps.reports import CacheSize, MemoryReport
 from ..steps.results import PendingResult
 from .base import Features, Worker
 from .constraints import Constraints
@@ -103,8 +104,13 @@ class TargetWorker(Worker):
         features = bool(self._taps) * (self.feature_rows + self.round_rows) * self.feature_width * torch.int32.itemsize
         return steps._replace(eager=steps.eager + self.images.working_bytes, kept=steps.kept + features)
 
+    def memory(self) -> MemoryReport:
+        gains = self.ops.gains_from_unpacked(self.device)
+        return super().memory()._replace(unpackable_bytes=unpackable_bytes(self.model) if gains else 0)
+
     @torch.no_grad()
     def allocate(self, size: CacheSize) -> None:
+        keep_unpacked(self.ops, self.model, size.unpacked_bytes)
         super().allocate(size)
         # Features for each row of a step, and for each row of its trees' accepted paths.
         self._features, self._path_features = (

@@ -68,7 +68,7 @@ class Packed(NamedTuple):
     scales: Tensor | None = None
     row_scales: Tensor | None = None  # [strips, TILE] float32; for fp4 and bf12
     outliers: Outliers | None = None  # for bf12
-    unpacked: Tensor | None = None  # what `unpack` gives, while several products of many rows share it
+    unpacked: Tensor | None = None  # what `unpack` gives, if it is kept for products of many rows
 
     @property
     def tensors(self) -> list[Tensor]:

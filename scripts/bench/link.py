@@ -104,6 +104,8 @@ def sums() -> None:
             )
             figures[f"behind {alone:.0f} µs"] = round(beside - alone, 1)
         report(rows=rows, added_microseconds=figures)
+    message = torch.randn(512, HIDDEN, dtype=torch.bfloat16, device=GPU)
+    report(gb_per_second_each_way=round(message.nbytes / milliseconds([partial(linked.sum, message)] * 8) / 1e6, 1))
 
 
 def rounds() -> None:

@@ -17,7 +17,7 @@ from .latent import latent_attention
 from .loss import cross_entropy
 from .pointwise import add_norm, gated_norm, silu_mul
 from .prefill_attention import prefill_attention
-from .products import packed_exchange, packed_product, packed_silu_mul
+from .products import gains_from_unpacked, packed_exchange, packed_product, packed_silu_mul
 from .rescore import rescore
 from .routing import combine, route
 from .sampling import clues, sample
@@ -45,6 +45,7 @@ __all__ = [
     "exact_replacements",
     "exchange",
     "expert_product",
+    "gains_from_unpacked",
     "gated_norm",
     "gather_rows",
     "graft",

@@ -23,6 +23,7 @@ _BAND = tl.constexpr(BAND)
 _MOVERS = tl.constexpr(MOVERS)
 _UNIT_BYTES = tl.constexpr(UNIT_BYTES)
 _MOST_SHARED_BLOCKS = 2**16
+_MOST_ROWS_IF_UNPACKED = 64  # beyond this, cuBLAS is faster on a matrix that need not be unpacked first
 
 
 @triton.jit
@@ -296,14 +297,20 @@ def multiply_packed(
     return out
 
 
+def gains_from_unpacked(device: torch.device) -> bool:
+    return hardware(device).roomy
+
+
 def _suits_cublas(x: Tensor, weight: Packed) -> bool:
-    return len(x) > MOST_FEW_ROWS or weight.unpacked is not None
+    return len(x) > (MOST_FEW_ROWS if weight.unpacked is None else _MOST_ROWS_IF_UNPACKED)
 
 
 def packed_product(x: Tensor, weight: Packed, dtype: torch.dtype | None = None) -> Tensor:
     dtype = dtype or x.dtype
     if _suits_cublas(x, weight) and dtype == x.dtype:
         return x @ unpack(weight, dtype).T
+    if _suits_cublas(x, weight) and weight.unpacked is not None:
+        return torch.mm(x, weight.unpacked.T, out_dtype=dtype)
     return multiply_packed(x, weight, dtype)
 
 

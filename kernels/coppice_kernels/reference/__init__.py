@@ -16,7 +16,7 @@ from .kv import commit_kv, rotate_store
 from .latent import latent_attention
 from .loss import cross_entropy
 from .pointwise import add_norm, gated_norm, silu_mul
-from .products import packed_exchange, packed_product, packed_silu_mul, unpack
+from .products import gains_from_unpacked, packed_exchange, packed_product, packed_silu_mul, unpack
 from .rescore import rescore
 from .routing import combine, route
 from .sampling import clues, sample
@@ -43,6 +43,7 @@ __all__ = [
     "exact_replacements",
     "exchange",
     "expert_product",
+    "gains_from_unpacked",
     "gated_norm",
     "gather_rows",
     "graft",

@@ -32,3 +32,8 @@ def packed_exchange(x: Tensor, weight: Packed, channel: Channel) -> tuple[Tensor
     """The product, and `exchange` of it."""
     ours = packed_product(x, weight)
     return ours, exchange(ours, channel)
+
+
+def gains_from_unpacked(device: torch.device) -> bool:
+    """Whether a bf12 matrix that is also kept `unpacked` is faster on this device, in rounds of several streams."""
+    return False

@@ -11,7 +11,12 @@ from coppice import EngineConfig
 from coppice.doctor.findings import GIB
 from coppice.doctor.memory import Fit, fewest_cards
 from coppice.doctor.vision import check_vision
+from coppice.models.linear import Linear, PackedBlock, keep_unpacked, unpackable_bytes
 from coppice.pair import resolve
+from coppice.steps.reports import MemoryReport
+from coppice.workers.memory import size_cache
+from coppice_kernels import reference
+from coppice_kernels.twelve_bits import pack_twelve_bits
 from tests.cards import A6000, THE_27B
 from tests.checkpoints import PRESETS, ROOT
 
@@ -76,3 +81,22 @@ def test_the_forecast_is_within_a_gibibyte_of_the_peak(ranks):
     command = [sys.executable, "-m", "scripts.trials.memory", f"--ranks={ranks}"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(("spare", "unpacked", "cache"), [(12, 0, 12), (24, 0, 24), (34, 10, 24), (80, 48, 32)])
+def test_unpacked_copies_take_only_what_an_ample_cache_leaves(spare, unpacked, cache):
+    """In GiB. A page takes 4 MiB, so six conversations of 64k take 24."""
+    target = MemoryReport("card", True, (spare + 3) * GIB, 2 * GIB, 3 * 2**20, unpackable_bytes=48 * GIB)
+    drafter = MemoryReport("card", True, (spare + 3) * GIB, GIB, 2**20)
+    size = size_cache(resolve(EngineConfig(**THE_27B)), [target, drafter])
+    assert (size.unpacked_bytes, size.pages) == (unpacked * GIB, cache * 256)
+
+
+def test_unpacked_copies_keep_to_their_budget_and_change_no_product():
+    matrices = torch.randn(3, 128, 256).bfloat16()
+    linear, x = Linear([PackedBlock(pack_twelve_bits(matrix)) for matrix in matrices]), torch.randn(2, 256).bfloat16()
+    before = linear(reference, x)
+    assert unpackable_bytes(linear) == matrices.nbytes
+    keep_unpacked(reference, linear, matrices.nbytes - 1)
+    assert [block.packed.unpacked is not None for block in linear.blocks] == [True, True, False]
+    assert torch.equal(linear(reference, x), before)
