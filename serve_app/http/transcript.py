@@ -16,7 +16,8 @@ class Transcript:
 
     def __init__(self, tokenizer: Tokenizer, prompt: Prompt, stops: Sequence[str], min_tokens: int) -> None:
         self._decode = tokenizer.decoder(prompt.tags)
-        self._quotations = Quotations({token: tag for tag in prompt.tags if (token := tokenizer.added_id(tag))})
+        tokens = ((tokenizer.added_id(tag), tag) for tag in prompt.tags)
+        self._quotations = Quotations({token: tag for token, tag in tokens if token is not None})
         self._min_tokens = min_tokens
         self._hides_reasoning = prompt.hides_reasoning
         self._stops = Stops(stops) if stops else None

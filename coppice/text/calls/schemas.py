@@ -9,7 +9,7 @@ from .parameters import referred
 # Where a schema holds others: one or a list of them, or one for each name.
 _HOLDS_SCHEMAS = {"items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf"}
 _HOLDS_NAMED_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions"}
-_ANYTHING = (True, {})
+_ANYTHING: tuple[Any, ...] = (True, {})
 _FORBIDS_NOTHING: dict[str, tuple[Any, ...]] = {
     "uniqueItems": (False,),
     "not": (False,),

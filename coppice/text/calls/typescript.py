@@ -56,7 +56,7 @@ class _Declaration:
             case {"enum": list(values)}:
                 return " | ".join(f'"{value}"' if isinstance(value, str) else str(value) for value in values)
             case {"type": list(names)}:
-                return " | ".join(_IN_A_UNION.get(name, name) for name in names)
+                return " | ".join(_IN_A_UNION.get(name) or name for name in names)
             case {"type": "object"}:
                 return self._object(schema, indent)
             case {"type": "array"}:

@@ -129,10 +129,10 @@ class ChatTool(Strict):
         return self
 
     def offered(self) -> OfferedTool:
-        if self.type == "custom" and (custom := self.custom):
-            grammar = custom.format.grammar if custom.format else None
-            return OfferedTool.model_construct(**vars(custom) | {"type": "custom", "format": grammar})
-        return OfferedTool.model_construct(**vars(self.function) | {"type": "function"})
+        fields: Json = vars(getattr(self, self.type)) | {"type": self.type}
+        if self.type == "custom" and fields["format"]:
+            fields["format"] = fields["format"].grammar
+        return OfferedTool.model_construct(**fields)
 
 
 class Called(Strict):

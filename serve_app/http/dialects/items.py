@@ -113,7 +113,7 @@ def _add_to_answer(answer: Json, item: Item, toolbox: Toolbox) -> None:
     if item.type == "message":
         answer["content"] += filter(None, item.content)
     elif item.type == "reasoning":
-        texts = [piece for piece in item.content or () if isinstance(piece, str)] or [item.summary]
+        texts = [piece for piece in item.content or () if isinstance(piece, str)] or [item.summary or ""]
         answer["reasoning_content"] = "\n".join(filter(None, [answer.get("reasoning_content"), *texts]))
     else:
         name = toolbox.name_for_model(item.name or "", item.namespace)
