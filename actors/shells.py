@@ -14,6 +14,7 @@ from coppice.config import EngineConfig
 from coppice.devices import choose_device
 from coppice.link.member import Member, Timing
 from coppice.pair import Pair
+from coppice.progress import show_progress
 from coppice.steps.moves import Part
 from coppice.steps.plan import StepPlan
 from coppice.steps.reports import CacheSize, Learning, MemoryReport
@@ -31,6 +32,7 @@ log = logging.getLogger(__name__)
 
 class _Shell:
     def __init__(self) -> None:
+        show_progress()
         self._driver_files: set[Path] = set()
 
     def claim_device(self, config: EngineConfig) -> None:

@@ -1,5 +1,6 @@
 """Choosing a device, and moving small data to and from it without waiting for it."""
 
+import time
 from collections.abc import Callable, Iterable
 from functools import cache
 
@@ -100,6 +101,32 @@ def mark_queued_work(device: torch.device) -> Callable[[], None]:
     event = torch.cuda.Event(blocking=True)
     event.record()
     return event.synchronize
+
+
+def stopwatch(device: torch.device) -> Callable[[], Callable[[], float]]:
+    """Starts behind the work that is queued. Its result stops it likewise, and gives a wait for the seconds."""
+    if device.type != "cuda":
+        began = time.perf_counter()
+
+        def stop_on_host() -> Callable[[], float]:
+            seconds = time.perf_counter() - began
+            return lambda: seconds
+
+        return stop_on_host
+    start = torch.cuda.Event(enable_timing=True)
+    start.record()
+
+    def stop() -> Callable[[], float]:
+        end = torch.cuda.Event(enable_timing=True)
+        end.record()
+
+        def read() -> float:
+            end.synchronize()
+            return start.elapsed_time(end) / 1e3
+
+        return read
+
+    return stop
 
 
 def download(tensor: Tensor) -> Callable[[], Tensor]:

@@ -117,6 +117,15 @@ class Reuse(NamedTuple):
     parted_at: int  # where it leaves the cached prefix that it follows longest, to within a page
 
 
+class Times(NamedTuple):
+    """In seconds, by the engine's clock."""
+
+    since_last: float  # since the request's last delta, or its arrival
+    step: float  # of that, the step that gave this delta; the rest went to other steps
+    queued: float | None = None  # in a request's first delta: from its arrival to its first step
+    verifying: float | None = None  # of a step that was a round alone: the target's part, on its device
+
+
 @dataclass(frozen=True)
 class Delta:
     """The tokens that one step gave one request."""
@@ -130,6 +139,7 @@ class Delta:
     tree: Tree | None = None  # if asked for
     prompt_logprobs: list[Logprobs] | None = None  # in the first delta, if asked for: of all tokens but the first
     reuse: Reuse | None = None  # in a request's first delta
+    times: Times | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from actors.placement import Placement
 from coppice import Delta, Engine, Request
 from coppice.config import ServerConfig
 from coppice.pair import resolve
+from coppice.progress import show_progress
 from coppice.request import RequestLimits
 
 from .callers import Callers
@@ -27,18 +28,11 @@ STATUS_SECONDS = 8
 log = logging.getLogger("coppice")
 
 
-def _show_progress() -> None:
-    """A replica's stderr goes to its log file, and to the terminal of `coppice serve`."""
-    log.addHandler(logging.StreamHandler())
-    log.setLevel(logging.INFO)
-    log.propagate = False
-
-
 class Router:
     """Runs the tree-verify loop for all requests. Its actors share its placement group and end with it."""
 
     def __init__(self, config: ServerConfig, placement: Placement, version: Version, attempt: int) -> None:
-        _show_progress()
+        show_progress()
         self._version = version
         with starting(version.engine, attempt):
             self._executor = RayExecutor(resolve(config), placement, ray.util.get_current_placement_group())

@@ -12,7 +12,7 @@ from fastapi.testclient import TestClient
 
 from coppice import Delta
 from coppice.config import ServerConfig
-from coppice.request import Logprobs, RequestLimits, Tree
+from coppice.request import Logprobs, RequestLimits, Times, Tree
 from coppice.text.tokenizer import Tokenizer
 from coppice.weights.hub import SMALL_FILES, fetch
 from serve_app.http.api import create_app
@@ -89,6 +89,7 @@ class Script:
     def reset(self):
         self.text, self.run, self.ending, self.cached, self.requests, self.open = "ok", 1, "stop", 0, [], 0
         self.fail = self.flaky = False
+        self.round_seconds = 0.01  # as the engine would report it
         self.pause_at = None  # the place in the output before which it waits
 
     @property
@@ -131,6 +132,7 @@ class Script:
                     cached_tokens=0 if first else self.cached + done,
                     logprobs=None if sampling.logprobs is None else scores,
                     tree=tree if request.trace and sampling.tree_nodes != 1 else None,
+                    times=Times(self.round_seconds, self.round_seconds),
                 )
         finally:
             self.open -= 1

@@ -19,6 +19,7 @@ from .executor import Executor, LocalExecutor
 from .prefixes.cache import PrefixCache
 from .scheduler import ScheduledStep, Scheduler
 from .sequences import Sequence
+from .timekeeper import Timekeeper
 from .tree_size import TreeSizer
 from .warm_up import time_prefills, time_rounds, warm_prefill
 
@@ -55,6 +56,7 @@ class Engine:
             pair.capacity, pair.numerics.arithmetic, self._cache, executor.restored, self.limits.vision
         )
         self._scheduler = Scheduler(pair, self._admitter, self._cache, shapes, self._sizer, prefills)
+        self._timekeeper = Timekeeper()
         self._in_flight: deque[tuple[ScheduledStep, PendingResult]] = deque()
         self.learns = pair.speculation.learned_head is not None
         self._learning = Learning()
@@ -86,10 +88,12 @@ class Engine:
         seed = secrets.randbits(63) if sampling.seed is None else sampling.seed % 2**63
         keys = self._cache.keys(tokens, request)
         self._admitter.add(Sequence(request, tokens, keys, limit, seed, self.limits.stop_tokens(sampling)))
+        self._timekeeper.arrived(request.id)
 
     def abort(self, request_id: str) -> None:
         """Free the request's slot and pages. An unknown or finished id is ignored."""
         self._admitter.remove(request_id)
+        self._timekeeper.left(request_id)
 
     def step(self) -> list[Delta]:
         """Finish one step, and return its new tokens. Some steps only move cached prefixes."""
@@ -104,7 +108,7 @@ class Engine:
         now = time.perf_counter()
         if step.plan.nodes:
             self._learn_from_round(step, result, now)
-        deltas = self._scheduler.record(step, result)
+        deltas = self._timekeeper.ended(step, result, self._scheduler.record(step, result))
         is_round = step.plan.nodes and not step.plan.spans
         self._round_ended = now if is_round and len(self._admitter) else None
         return [self._without_hints(delta, step) for delta in deltas]
@@ -134,6 +138,7 @@ class Engine:
     def _submit_ahead(self) -> None:
         """Keep later steps queued, so that the device works while the host reads a result."""
         while len(self._in_flight) <= self._executor.lookahead and (step := self._scheduler.plan()):
+            self._timekeeper.submitted()
             self._in_flight.append((step, self._executor.submit(step.plan)))
             if step.plan.spans:
                 self._round_ended = None  # launching a prefill holds up the host, which would spoil a round's time

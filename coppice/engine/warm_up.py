@@ -5,9 +5,12 @@ import time
 from collections import deque
 from collections.abc import Iterator
 
+import numpy as np
+
 from coppice_kernels.layouts import pages_for
 
 from ..pair import Pair
+from ..progress import Progress
 from ..request import SamplingParams
 from ..steps.plan import Admission, NewPages, Span, StepPlan
 from ..steps.reports import CacheSize
@@ -18,6 +21,7 @@ from .prefill_costs import PrefillCosts
 _TIMED_ROUNDS = 3
 _LONGEST_TIMED_EACH = 640  # rows
 _TIMED_CONTEXT = 32_768
+_MOST_CPU_SECONDS = 15
 
 
 def _one_token(slot: int, sampling: SamplingParams, seed: int = 0) -> Admission:
@@ -106,13 +110,24 @@ def _draw_random_anchors(executor: Executor) -> None:
 def time_rounds(executor: Executor, shapes: Shapes) -> dict[tuple[int, int], float]:
     """Seconds for a round of each shape, on slots that commit nothing.
 
-    Noise only adds time, so each shape gets the better of two passes, and no more than a larger tree took.
+    Noise only adds time, so each shape gets the better of two passes, and no more than a larger tree took. A CPU may
+    be slow or busy, so there the timing ends after a while, and a shape that is left gets an estimate from its rows.
     """
-    seconds = dict.fromkeys(shapes, math.inf)
+    largest, *others = shapes
+    order = [largest, *reversed(others)] * 2  # the two ends first
+    deadline = math.inf if executor.on_gpu else time.monotonic() + _MOST_CPU_SECONDS
+    progress = Progress("timing rounds", len(order))
+    timed: dict[tuple[int, int], float] = {}
     _draw_random_anchors(executor)
-    for batch, nodes in (*shapes, *shapes):
+    for batch, nodes in order:
+        if len(timed) >= 2 and time.monotonic() > deadline:
+            break
         taken = _time_step(executor, StepPlan.of_trees(tuple(range(batch)), nodes))
-        for other_batch, other_nodes in seconds:
-            if other_batch == batch and other_nodes <= nodes:
-                seconds[batch, other_nodes] = min(seconds[batch, other_nodes], taken)
-    return seconds
+        timed[batch, nodes] = min(timed.get((batch, nodes), math.inf), taken)
+        progress.advance()
+    rows, times = zip(*sorted((batch * nodes, taken) for (batch, nodes), taken in timed.items()), strict=True)
+    seconds = {shape: timed.get(shape) or float(np.interp(math.prod(shape), rows, times)) for shape in shapes}
+    return {
+        (batch, nodes): min(seconds[batch, more] for same, more in shapes if same == batch and more >= nodes)
+        for batch, nodes in shapes
+    }

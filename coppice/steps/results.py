@@ -19,3 +19,11 @@ class Outcome(NamedTuple):
 
 StepResult = list[Outcome]  # one for each segment
 PendingResult = Callable[[], StepResult]
+
+
+class TimedResult(list[Outcome]):
+    """A round's result, with the seconds that the target's device took over it."""
+
+    def __init__(self, outcomes: StepResult, seconds: float) -> None:
+        super().__init__(outcomes)
+        self.seconds = seconds

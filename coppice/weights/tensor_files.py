@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..errors import ConfigError
+from ..progress import Progress
 from .config_file import ConfigFile
 from .schemes import text_name
 
@@ -113,6 +114,7 @@ class TensorFiles:
             module, _, suffix = name.rpartition(".")
             self._suffixes[module].append(suffix)
         self.unread = set(copies)
+        self._progress = Progress(f"loading {path}", sum(stored[0].size for stored in copies.values()))
 
     def has(self, name: str) -> bool:
         return name in self._copies
@@ -138,6 +140,8 @@ class TensorFiles:
                 )
                 raise self.refuse(name, problem, "remove the one that is out of date")
         self.unread.remove(name)
+        if not self._headers_only:
+            self._progress.advance(first.size)
 
     def _headers(self, module: str) -> list[tuple[str, str, tuple[int, ...]]]:
         tensors = ((suffix, self._copies[f"{module}.{suffix}"][0]) for suffix in self._suffixes[module])

@@ -12,7 +12,7 @@ from torch import Tensor
 from coppice_kernels.layouts import REPORT, TREE
 
 from ..devices import download
-from ..steps.results import Outcome, PendingResult, StepResult
+from ..steps.results import Outcome, PendingResult, StepResult, TimedResult
 from .sampler import read_logprobs
 
 HostTrees = list[list[list[int]]]  # a batch of trees as lists; see TREE
@@ -65,6 +65,10 @@ def with_extras(
         return outcomes
 
     return result
+
+
+def timed(result: PendingResult, seconds: Callable[[], float]) -> PendingResult:
+    return lambda: TimedResult(result(), seconds())
 
 
 def joined(parts: Sequence[PendingResult]) -> PendingResult:

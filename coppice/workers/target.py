@@ -11,13 +11,14 @@ from torch import Tensor
 from coppice_kernels import Ops
 from coppice_kernels.layouts import CURSOR, NOWHERE, PLACE, REPORT, SPAN, TREE, TreeRows
 
-from ..devices import upload_together
+from ..devices import stopwatch, upload_together
 from ..models.batches import MixedBatch, PrefillBatch, SpanRows, TreeBatch, inner_snapshot, pack_spans
 from ..models.decoder import Target
 from ..models.layers import Batch
 from ..models.linear import keep_unpacked, unpackable_bytes
 from ..models.shards import Ranks
 from ..pair import Pair
+from ..progress import Progress
 from ..request import MOST_STOP_TOKENS
 from ..steps.plan import Admission, Span, StepPlan
 from ..steps.reports import CacheSize, MemoryReport
@@ -28,7 +29,7 @@ from .graphs import Graphs
 from .images import ImageEncoder
 from .needs import StepBytes, target_step_bytes
 from .prompt_scores import PromptScorer
-from .results import Extras, HostTrees, joined, queue_report, queue_trees, with_extras
+from .results import Extras, HostTrees, joined, queue_report, queue_trees, timed, with_extras
 from .sampler import DrawMode, Sampler
 
 
@@ -132,8 +133,11 @@ class TargetWorker(Worker):
         def blank_span(count: int) -> SpanRows:
             return pack_spans([Span(0, 0, [0], last=False)], self.host_pages, self.cache, count)
 
-        for batch, nodes, count in self.shapes.with_span():
+        with_span = list(self.shapes.with_span())
+        progress = Progress("compiling kernels and capturing graphs", len(with_span) + len(list(self.shapes)))
+        for batch, nodes, count in with_span:
             self._layers.capture(blank_trees(batch, nodes) if batch else None, blank_span(count))
+            progress.advance()
         span = blank_span(1)
         for span_ending in self._span_endings.values():
             span_ending.capture(span.spans, span.ends)
@@ -143,6 +147,7 @@ class TargetWorker(Worker):
             verified = self._layers(trees, None)  # the endings read these very tensors, so a round copies nothing
             for tree_ending in self._tree_endings.values():
                 tree_ending.capture(verified)
+            progress.advance()
 
     @torch.no_grad()
     def step(self, plan: StepPlan, tree: Tensor | None) -> tuple[PendingResult, Features | None]:
@@ -159,6 +164,7 @@ class TargetWorker(Worker):
         drawing = [span.slot if span.last else None for span in spans]
         constraints = self._constraints.of([*slots, *drawing])
 
+        stop = None if spans else stopwatch(self.device)
         trees = read_trees = None
         if slots:
             trees = Trees(self.slots_on_device(slots), self._roots[: len(slots)] if tree is None else tree)
@@ -187,6 +193,8 @@ class TargetWorker(Worker):
         result = joined(results)
         if constraints:
             result = self._constraints.advance_after(constraints, result)
+        if stop:
+            result = timed(result, stop())
         return result, self._committed_features(len(slots), plan.nodes, rows) if self._taps else None
 
     def _admit(self, admissions: tuple[Admission, ...]) -> None:

@@ -10,7 +10,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from coppice import Delta, Request
-from coppice.request import Reuse
+from coppice.request import Reuse, Times
 
 from .errors import ApiError
 
@@ -20,6 +20,7 @@ _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 # Histogram bounds from 1 ms to 1,000 s, six for each power of ten.
 _SECONDS = [*(factor * 10.0**power for power in range(-3, 3) for factor in (1, 1.5, 2, 3, 5, 7.5)), 1000]
 _REASONS = ("stop", "length", "abort", "error")
+_PARTS = ("verify", "draft", "prefill", "wait")
 _USUAL_REFUSALS = (400, 401, 404, 413, 429, 503)
 
 
@@ -76,6 +77,15 @@ class Metrics:
         self.gap = histogram("vllm:inter_token_latency_seconds", "Between a request's outputs, which are rounds.")
         self.per_token = histogram("vllm:request_time_per_output_token_seconds", "A request's mean, after the first.")
         self.latency = histogram("vllm:e2e_request_latency_seconds", "From arrival to the last token.")
+        self.queued = histogram("vllm:request_queue_time_seconds", "From reaching the engine to the first step.")
+        self.round_seconds = histogram("coppice:round_seconds", "A request's rounds, by the engine's clock.")
+        by_part = Counter(
+            "coppice:decode_seconds",
+            "Where requests' time went after their first tokens.",
+            ["model_name", "part"],
+            registry=self._registry,
+        )
+        self.decode_seconds = {part: by_part.labels(model_name, part) for part in _PARTS}
         self.round_tokens = histogram("coppice:tokens_per_round", "Tokens that a round gave a request.", range(1, 17))
         self.tree_nodes = histogram("coppice:tree_nodes", "Nodes verified for a request.", [2**i for i in range(9)])
         self.prompt_tokens = counter("vllm:prompt_tokens", "Prompt tokens, cached or not.")
@@ -148,6 +158,8 @@ class Watch:
         self._tokens = 0
         self._rounds = 0
         self._round_tokens = 0  # all tokens but those that prefill gave
+        self._queued: float | None = None
+        self._parts = dict.fromkeys(_PARTS, 0.0)  # seconds
         self._started = False
         self._closed = False
 
@@ -169,6 +181,8 @@ class Watch:
             metrics.tier_hits["device"].inc(self._cached - reuse.from_host - reuse.from_disk)
             metrics.tier_hits["host"].inc(reuse.from_host)
             metrics.tier_hits["disk"].inc(reuse.from_disk)
+        if delta.times:
+            self._see_times(delta.times, is_round=delta.nodes > 0)
         self._last = now
         self._tokens += tokens
         metrics.output_tokens.inc(tokens)
@@ -186,6 +200,23 @@ class Watch:
             for depth in metrics.depths(tokens - 1):
                 depth.inc()
 
+    def _see_times(self, times: Times, is_round: bool) -> None:
+        metrics = self._metrics
+        if times.queued is not None and self._queued is None:
+            self._queued = times.queued
+            metrics.queued.observe(times.queued)
+        if not is_round:
+            return
+        parts = {"wait": max(times.since_last - times.step, 0)}
+        if times.verifying is None:  # the step also read part of another's prompt
+            parts["prefill"] = times.step
+        else:
+            metrics.round_seconds.observe(times.step)
+            parts |= {"verify": times.verifying, "draft": times.step - times.verifying}
+        for part, seconds in parts.items():
+            self._parts[part] += seconds
+            metrics.decode_seconds[part].inc(seconds)
+
     def close(self, reason: str) -> None:
         """`reason` is stop, length, abort or error; any other finish counts as stop. Only the first call counts."""
         if self._closed:
@@ -198,9 +229,14 @@ class Watch:
             metrics.latency.observe(seconds)
             if self._tokens > 1:
                 metrics.per_token.observe((self._last - self._first) / (self._tokens - 1))
+        parts = {"round": sum(self._parts.values()), **self._parts}
+
+        def mean(seconds: float) -> str:
+            return f"{seconds / self._rounds * 1e3:.1f}" if self._rounds else "-"
+
         log.info(
             "request=%s finish=%s prompt_tokens=%d cached_tokens=%d output_tokens=%d tokens_per_round=%s "
-            "first_token_seconds=%s seconds=%.3f from_host=%d from_disk=%d parted_at=%d",
+            "first_token_seconds=%s seconds=%.3f from_host=%d from_disk=%d parted_at=%d queue_seconds=%s %s",
             self._id,
             reason,
             self._prompt,
@@ -210,4 +246,6 @@ class Watch:
             f"{self._first - self._arrived:.3f}" if self._started else "-",
             seconds,
             *self._reuse,
+            "-" if self._queued is None else f"{self._queued:.3f}",
+            " ".join(f"{name}_ms={mean(seconds)}" for name, seconds in parts.items()),
         )

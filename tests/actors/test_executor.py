@@ -76,7 +76,7 @@ def test_a_head_is_learnt_in_every_placement(tmp_path):
 
 def test_trees_and_hidden_states_pass_by_ref_unopened(by_refs):
     seen = by_refs["traffic"]
-    assert seen["opened"] == [["result[0]", "list"]]
+    assert seen["opened"] == [["result[0]", "TimedResult"], ["result[0]", "list"]]
     passed = [pair for pair in seen["sent"] if pair[1] not in ("StepPlan", "int")]
     assert passed == [["draft", "verify[0]"], ["result", "verify[0]"], ["verify", "draft[0]"]]
     for case, rounds in zip(CASES, seen["rounds"], strict=True):

@@ -141,7 +141,8 @@ class CompletionReply(Reply):
         self._last = update
         if traced:
             drawn = self._drawn(tree) if tree else None
-            fields["trace"] = {"tokens": update.used, "nodes": update.delta.nodes, "tree": drawn}
+            seconds = update.delta.times and round(update.delta.times.since_last, 6)
+            fields["trace"] = {"tokens": update.used, "nodes": update.delta.nodes, "seconds": seconds, "tree": drawn}
         if update.finish_reason:
             self._unfinished -= 1
         is_last_chunk = self._unfinished == 0 and not self._extras.usage

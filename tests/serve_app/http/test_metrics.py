@@ -5,7 +5,7 @@ import logging
 import re
 
 from coppice import Delta, Request
-from coppice.request import Reuse
+from coppice.request import Reuse, Times
 from serve_app.http import metrics as module
 from serve_app.http.metrics import Metrics
 from tests.checkpoints import ROOT
@@ -21,9 +21,9 @@ def test_a_request_is_counted_and_logged_once(caplog, monkeypatch):
     caplog.set_level(logging.INFO, module.log.name)
     metrics = Metrics("m")
     watch = metrics.watch(Request("r", [7] * 100))
-    watch.see(Delta("r", [1], None, 0, cached_tokens=64, reuse=Reuse(40, 16, 70)))
-    for tokens, nodes in ((4, 16), (2, 8), (1, 1)):
-        watch.see(Delta("r", [1] * tokens, None, nodes))
+    watch.see(Delta("r", [1], None, 0, cached_tokens=64, reuse=Reuse(40, 16, 70), times=Times(3, 1, queued=2)))
+    for tokens, nodes, verifying in ((4, 16, 0.75), (2, 8, 0.75), (1, 1, None)):
+        watch.see(Delta("r", [1] * tokens, None, nodes, times=Times(1.25, 1, verifying=verifying)))
     watch.close("length")
     watch.close("abort")
     metrics.watch(Request("gone", [7])).close("abort")
@@ -31,6 +31,12 @@ def test_a_request_is_counted_and_logged_once(caplog, monkeypatch):
         "vllm:time_to_first_token_seconds_count": 1,
         "vllm:inter_token_latency_seconds_count": 3,
         "vllm:e2e_request_latency_seconds_count": 1,
+        "vllm:request_queue_time_seconds_sum": 2,
+        "coppice:round_seconds_sum": 2,
+        "coppice:decode_seconds_total verify": 1.5,
+        "coppice:decode_seconds_total draft": 0.5,
+        "coppice:decode_seconds_total prefill": 1,
+        "coppice:decode_seconds_total wait": 0.75,
         "vllm:prompt_tokens_total": 100,
         "vllm:generation_tokens_total": 8,
         "vllm:prefix_cache_hits_total": 64,
@@ -60,7 +66,8 @@ def test_a_request_is_counted_and_logged_once(caplog, monkeypatch):
     first, second = caplog.messages
     assert first.startswith("request=r finish=length prompt_tokens=100 cached_tokens=64 output_tokens=8 ")
     assert "tokens_per_round=2.33" in first and "finish=abort" in second
-    assert first.endswith(" from_host=40 from_disk=16 parted_at=70")
+    assert " from_host=40 from_disk=16 parted_at=70 queue_seconds=2.000 " in first
+    assert first.endswith(" round_ms=1250.0 verify_ms=500.0 draft_ms=166.7 prefill_ms=333.3 wait_ms=250.0")
 
 
 def test_with_no_replica_the_gauges_are_absent_rather_than_stale():

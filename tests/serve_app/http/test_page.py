@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import socket
+import sys
 import threading
 from types import SimpleNamespace
 
@@ -13,9 +14,10 @@ from playwright.sync_api import expect, sync_playwright
 
 from coppice.config import ServerConfig
 from serve_app.http.api import create_app
-from tests.checkpoints import SMOL
+from tests.checkpoints import ROOT, SMOL
+from tests.parity import PAIR
 from tests.scripted import TEMPLATES, Script
-from tests.servers import wait_for
+from tests.servers import free_port, running, wait_for
 
 BROWSER = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 MARKUP = '<img src="x" onerror="document.title = 1"><script>document.title = 2</script> &amp; <b>'
@@ -62,7 +64,7 @@ def locked_page(site, script):
     page.close()
     wait_for(lambda: not script.open, "the requests to end")
     assert not errors
-    assert set(loaded) <= {url, f"{url}health", f"{url}v1/models", f"{url}v1/chat/completions"}
+    assert set(loaded) <= {url + route for route in ("", "health", "tokenize", "v1/models", "v1/chat/completions")}
 
 
 @pytest.fixture
@@ -101,20 +103,15 @@ def accepted(page):
     return page.locator("#tree g.accepted")
 
 
-def tick(page, milliseconds):
-    """From now on, the page finds that each round took this long."""
-    page.evaluate("step => { let now = 0; performance.now = () => now += step; }", milliseconds)
-
-
 def event(content, finish_reason=None):
     """One round of a stream, with no draft."""
     choice = {"delta": {"content": content}, "finish_reason": finish_reason}
-    return f"data: {json.dumps({'choices': [choice], 'trace': {'tokens': 1, 'nodes': 1, 'tree': None}})}\n\n"
+    trace = {"tokens": 1, "nodes": 1, "seconds": 0.01, "tree": None}
+    return f"data: {json.dumps({'choices': [choice], 'trace': trace})}\n\n"
 
 
 def test_rounds_are_coloured_drawn_and_timed_as_they_come(page, script):
     script.text, script.run, script.pause_at = LETTERS, 3, 9
-    tick(page, 10)
     send(page, "hi")
     rounds = page.locator(".content .round")
     expect(rounds).to_have_text(["a b c", " d e f", " g h i"])
@@ -134,7 +131,7 @@ def test_rounds_are_coloured_drawn_and_timed_as_they_come(page, script):
 @pytest.mark.parametrize("speculate", [True, False])
 def test_compare_gives_its_verdict_even_on_a_slow_machine(page, script, speculate):
     script.text, script.run = LETTERS, 3
-    tick(page, 8000)
+    script.round_seconds = 8
     page.get_by_label("Speculation", exact=True).set_checked(speculate)
     chat(page)
     compare(page)
@@ -145,6 +142,95 @@ def test_compare_gives_its_verdict_even_on_a_slow_machine(page, script, speculat
     assert [first.sampling.tree_nodes, second.sampling.tree_nodes] == ([None, 1] if speculate else [1, None])
     assert first.prompt_token_ids == second.prompt_token_ids
     assert first.sampling.seed == second.sampling.seed is not None
+
+
+@pytest.mark.parametrize(
+    ("seconds", "verdict"),
+    [(0.05, "Speculation was slower: plain decoding was 2.00 times as fast."), (0.1, "Both were about as fast.")],
+)
+def test_a_loss_is_called_one_and_is_not_green(page, script, seconds, verdict):
+    script.text, script.run, script.round_seconds = LETTERS, 3, 0.3
+    chat(page)
+    script.round_seconds = seconds
+    compare(page)
+    expect(page.locator(".verdict")).to_have_text(f"Same text. {verdict}")
+    ink = page.evaluate("getComputedStyle(document.body).color")
+    for part in (".verdict", "#on output"):
+        expect(page.locator(part)).to_have_css("color", ink)
+
+
+def test_a_chat_goes_on_past_the_context_without_its_oldest_turns(page, script):
+    for turn in ("first", "second", "third", "fourth"):
+        chat(page, f"{turn}{' word' * 600}")
+        expect(page.get_by_role("alert")).to_be_hidden()
+    assert "second" not in script.prompt and "third" in script.prompt
+    expect(page.locator(".forgotten").last).to_contain_text("outgrown the model's context")
+    chat(page, "word " * 1900)
+    last = script.requests[-1]
+    assert len(script.requests) == 5 and len(last.prompt_token_ids) + last.sampling.max_tokens == 2048
+
+
+def test_a_message_waits_for_a_server_that_is_starting_and_says_so(page, script):
+    script.fail = True
+    send(page, "hi")
+    expect(page.locator("#notice")).to_contain_text("may be loading")
+    assert not script.requests
+    script.fail = False
+    expect(page.locator(".content")).to_have_text("ok")
+    expect(page.locator("#notice")).to_be_hidden()
+
+
+def test_a_reload_keeps_the_chat_its_figures_and_the_draft(page, script):
+    script.text, script.run = LETTERS, 3
+    chat(page, MARKUP)
+    compare(page)
+    script.pause_at = 3
+    send(page, "more")
+    expect(page.locator(".content").last).to_have_text("a b c")
+    page.get_by_label("Message").fill("a draft")
+    page.reload()
+    script.pause_at = None
+    expect(page.locator(".user")).to_have_text([MARKUP, "more"])
+    expect(page.locator(".content")).to_have_text([LETTERS, LETTERS, "a b c"])
+    expect(page.locator(".verdict")).to_have_text("Same text. Speculation was 3.00 times as fast.")
+    expect(page.locator(".ending")).to_have_text("Stopped before its end.")
+    expect(page.get_by_label("Message")).to_have_value("a draft")
+    enter_key(page, "secret")
+    chat(page, "again")
+    assert "more<|im_end|>\n<|im_start|>assistant\na b c<|im_end|>" in script.prompt and LETTERS in script.prompt
+    button(page, "New chat").click()
+    page.reload()
+    expect(page.locator(".user")).to_have_count(0)
+
+
+def test_on_a_touch_screen_enter_is_a_new_line_and_sending_lowers_the_keyboard(site, script):
+    with site.browser.new_page(has_touch=True, is_mobile=True) as page:
+        page.goto(site.url)
+        expect(page.get_by_label("API key")).to_be_focused()
+        enter_key(page, "secret")
+        send(page, "hi")
+        expect(page.get_by_label("Message")).to_have_value("hi\n")
+        page.evaluate("document.getElementById('form').requestSubmit()")  # some browsers move no focus on a tap
+        expect(page.locator(".content")).to_have_text("ok")
+        expect(page.get_by_label("Message")).not_to_be_focused()
+
+
+@pytest.mark.slow
+def test_the_page_of_coppice_serve_itself(site, tmp_path):
+    port = free_port()
+    flags = [*PAIR, "--tree-nodes=16", "--placement=fused", "--chat-template={{ messages[-1].content }}"]
+    command = [sys.executable, "-m", "coppice", "serve", *flags, f"--port={port}"]
+    with running(command, tmp_path / "log", "Coppice is serving", cwd=ROOT), site.browser.new_page() as page:
+        page.goto(f"http://127.0.0.1:{port}/")
+        page.get_by_label("Most tokens").fill("24")
+        chat(page, "b j e k l")
+        compare(page)
+        expect(page.locator(".content").first).to_have_text(re.compile("^ ?h b b"))
+        expect(page.locator(".verdict")).to_have_text(re.compile(r"Same text\. .*as fast\."))
+        expect(page.locator("#off .detail")).to_have_text("1.00 tokens a round, 23 rounds")
+        expect(page.locator("#tree g")).to_have_count(16)
+        line = wait_for(lambda: re.search(r"verify_ms=(\S+) draft_ms=(\S+)", (tmp_path / "log").read_text()), "a line")
+        assert min(map(float, line.groups())) > 0
 
 
 def test_compare_names_the_first_difference(page, script):
@@ -176,7 +262,6 @@ def test_compare_claims_no_more_than_it_saw(page, script):
     expect(page.locator(".verdict").last).to_have_text("Same text. Too short to time.")
 
     page.route(ROUTE, lambda route: route.fulfill(body=event("a") + event("b", "stop") + "data: [DONE]\n\n"))
-    tick(page, 10)
     chat(page)
     compare(page)
     expect(page.locator(".verdict").last).to_contain_text("The server drafted nothing")
@@ -276,7 +361,7 @@ def test_a_dropped_connection_and_an_absent_server_are_explained(site, page, scr
 def test_an_unanswered_message_comes_back_apart_from_the_next_draft(page, script):
     message = page.get_by_label("Message")
     chat(page, long := "word " * 3000)
-    expect(page.get_by_role("alert")).to_contain_text("maximum context length is 2048")
+    expect(page.get_by_role("alert")).to_contain_text("too long for the model, which reads 2048 tokens")
     expect(message).to_have_value(long)
 
     script.pause_at = 0
