@@ -85,6 +85,7 @@ class Request:
     turn_start: int = 0  # a shorter prefix that later turns will repeat, if the template is going to rewrite the rest
     cache_salt: str = ""  # only requests with the same salt share cached prefixes
     tenant: str = ""  # an opaque digest of the API key, or "" with none; nothing cached or learnt crosses tenants
+    priority: int = 0  # a lower one passes a higher one in the queue, as in vLLM
     trace: bool = False  # report each round's tree
     grammar_is_tried: bool = False  # another process's `Judge` has passed it, so this one's need not
     images: tuple[Image, ...] = ()  # in order; `ImageReader.place` makes them and the prompt that goes with them

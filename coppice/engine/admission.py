@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, takewhile
 from typing import NamedTuple
 
 from coppice_kernels.layouts import pages_for
@@ -18,6 +18,7 @@ from .prefixes.cache import PrefixCache
 from .prefixes.search import Hit
 from .sequences import Running, Sequence
 
+MOST_PASSES = 32  # by requests of an earlier priority, so that none waits for ever
 _DECODING_THREADS = 2
 
 
@@ -81,7 +82,20 @@ class Admitter:
         return [one for one in self.running.values() if one.decoding]
 
     def add(self, sequence: Sequence) -> None:
+        """It passes those of a later priority, back to one that has been passed too often or has already run."""
+
+        def gives_way(other: Sequence) -> bool:
+            return (
+                other.request.priority > sequence.request.priority
+                and other.passed < MOST_PASSES
+                and not other.has_output
+            )
+
+        passed = list(takewhile(gives_way, reversed(self._waiting.values())))
         self._waiting[sequence.request.id] = sequence
+        for other in reversed(passed):
+            other.passed += 1
+            self._waiting.move_to_end(other.request.id)
 
     def remove(self, request_id: str) -> None:
         if sequence := self._waiting.pop(request_id, None):
@@ -104,7 +118,7 @@ class Admitter:
         self.release(newest)
         if not self._reuses_output:
             newest.sequence.forget_output()
-        self.add(newest.sequence)
+        self._waiting[newest.sequence.request.id] = newest.sequence
         self._waiting.move_to_end(newest.sequence.request.id, last=False)
         self._preemptions += 1
 

@@ -23,6 +23,7 @@ class Sequence:
     seed: int
     stop_tokens: frozenset[int]
     reach: tuple[int, int, int] | None = None  # what `PrefixCache.reach` gave before its prefix was restored
+    passed: int = 0  # how many later arrivals have gone ahead of it in the queue
     to_repeat: int = 0  # tokens that were reported, then forgotten, and have not been drawn again yet
     patches: dict[int, Future[np.ndarray]] = field(default_factory=dict)  # of images to be read, by their starts
 

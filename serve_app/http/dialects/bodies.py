@@ -100,6 +100,7 @@ class Generation(Body, FormatFields):
     speculation: Literal["off"] | None = None
     tree_nodes: int | None = None
     cache_salt: str | None = Field(None, max_length=MOST_SALT_CHARACTERS)
+    priority: int | None = Field(None, ge=-(2**63), lt=2**63)
     stream: bool | None = None
 
     def prompts(self, template: Template) -> list[Prompt]:
@@ -166,6 +167,7 @@ class Generation(Body, FormatFields):
                 turn_start=prompt.turn_start,
                 cache_salt=self.cache_salt or "",
                 tenant=self._tenant.name,
+                priority=self.priority or 0,
                 trace=self._traced(),
                 images=prompt.images,
                 score_prompt=prompt.scored,

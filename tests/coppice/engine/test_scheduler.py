@@ -5,6 +5,7 @@ import random
 import pytest
 
 from coppice import Engine, Request, SamplingParams
+from coppice.engine.admission import MOST_PASSES
 from coppice.engine.prefill_costs import PrefillCosts
 from coppice.engine.tree_size import TreeSizer
 from coppice.pair import resolve
@@ -51,7 +52,7 @@ def test_every_request_gets_its_own_tokens_and_nothing_leaks(tiny, seed, monkeyp
             wanted[str(step)], got[str(step)] = text[len(prompt) :], []
             texts.append(text)
             sampling = SamplingParams(max_tokens=count, stop_token_ids=(STOP,), tree_nodes=rng.choice([None, 1]))
-            engine.add(Request(str(step), prompt, sampling))
+            engine.add(Request(str(step), prompt, sampling, priority=step % 3))
         if wanted and rng.random() < 0.01:
             engine.abort(victim := rng.choice(list(wanted)))
             wanted[victim] = wanted[victim][: len(got[victim])]
@@ -209,3 +210,21 @@ def test_tree_size_follows_acceptance_and_cost():
     assert settled_size(flat, [0.9, 0.7, 0.5], sizer=sizer)[0] == 64  # a drafter that becomes useful is taken up again
     assert settled_size(steep, [0.9, 0.7, 0.5])[0] == 4
     assert settled_size(steep, [0.9, 0.7, 0.5], believed=flat)[0] == 4  # costs are corrected from real rounds
+
+
+def test_an_earlier_priority_passes_in_the_queue_and_no_one_is_starved(tiny):
+    config = tiny("llama").config(max_num_seqs=1, tree_nodes=1)
+    engine, order = Engine(config, _executor=Simulator(resolve(config), 8, 0, random.Random(0))), []
+
+    def add(name, priority):
+        engine.add(Request(name, [1, 2], SamplingParams(max_tokens=1), priority=priority))
+
+    for name, priority in (("agent", 1), ("batch", 5), ("second agent", 1), ("chat 0", 0), ("urgent", -1)):
+        add(name, priority)
+    while engine.busy:
+        for delta in engine.step():
+            order.append(delta.request_id)
+            if len(order) < 3 * MOST_PASSES:  # there is always a chat that would go first
+                add(f"chat {len(order)}", 0)
+    assert order[:3] == ["urgent", "chat 0", "chat 1"]
+    assert order.index("agent") < order.index("second agent") < order.index("batch") == MOST_PASSES + 1

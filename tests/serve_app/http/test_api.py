@@ -280,8 +280,8 @@ def test_every_control_reaches_the_engine(script, client):
         request = script.requests.pop()
         assert reply.status_code == 200 and {name: getattr(request.sampling, name) for name in fields} == fields
         assert (request.sampling.logit_bias, request.sampling.tree_nodes, request.cache_salt) == ({7: -5}, 8, "s")
-        client.post(route, json=body | {"speculation": "off"})
-        assert script.requests.pop().sampling.tree_nodes == 1
+        client.post(route, json=body | {"speculation": "off", "priority": -2})
+        assert (script.requests[-1].sampling.tree_nodes, script.requests[-1].priority) == (1, -2)
 
 
 def test_logprobs_end_with_the_token_that_completes_a_stop(script, client):
