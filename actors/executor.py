@@ -10,14 +10,14 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from coppice.engine.prefixes.lower import prepare_tiers
 from coppice.link.trial import Ask, Link, LinkError, advice, connect
 from coppice.pair import Pair
-from coppice.steps.moves import Part, all_restored
+from coppice.steps.moves import all_restored
 from coppice.steps.plan import StepPlan
 from coppice.steps.reports import Learning
 from coppice.steps.results import PendingResult
 from coppice.workers.memory import size_cache
+from coppice.workers.offload.storage import Storage, prepare_tiers
 
 from .faults import StalledError, wait_for_all
 from .mailboxes import GpuMailbox, HostMailbox, Mailbox
@@ -70,7 +70,7 @@ class RayExecutor:
             if self.on_gpu:
                 log.info("compiling kernels and capturing graphs; the first start takes a few minutes")
             self._on_all("allocate", self.size, seconds=self._start_seconds)
-            self.parts: list[Part] = [part for parts in self._on_all("parts") for part in parts]
+            self.storage = Storage(config, [shard for shards in self._on_all("shards") for shard in shards])
             self._on_all("unlink_driver_files", seconds=self._start_seconds)
         except BaseException:
             self._kill_actors()

@@ -15,7 +15,7 @@ from coppice.devices import choose_device
 from coppice.link.member import Member, Timing
 from coppice.pair import Pair
 from coppice.progress import show_progress
-from coppice.steps.moves import Part
+from coppice.steps.moves import Shard
 from coppice.steps.plan import StepPlan
 from coppice.steps.reports import CacheSize, Learning, MemoryReport
 from coppice.steps.results import PendingResult, StepResult
@@ -110,8 +110,8 @@ class TargetActor(_Shell):
     def allocate(self, size: CacheSize) -> None:
         self._workers.allocate(size)
 
-    def parts(self) -> list[Part]:
-        return self._workers.parts()
+    def shards(self) -> list[Shard]:
+        return self._workers.shards()
 
     def restored(self, number: int) -> Collection[str] | None:
         return self._workers.restored(number)
@@ -155,8 +155,8 @@ class DrafterActor(_Shell):
     def allocate(self, size: CacheSize) -> None:
         self._worker.allocate(size)
 
-    def parts(self) -> list[Part]:
-        return [self._worker.mover.part]
+    def shards(self) -> list[Shard]:
+        return [self._worker.mover.shard]
 
     def restored(self, number: int) -> Collection[str] | None:
         return self._worker.mover.restored(number)

@@ -156,20 +156,27 @@ class EngineLoop:
                                 self._events.call_soon_threadsafe(self._put, request.id, error)
                         case str(request_id):
                             self.engine.abort(request_id)
+                        case None if self._events.is_closed():
+                            return
                 if deltas := self.engine.step():
                     self._events.call_soon_threadsafe(self._deliver, deltas)
         except Exception as error:
             log.exception("the engine failed")
             self._events.call_soon_threadsafe(self._fail, error)
 
-    def _next_message(self) -> Request | str:
-        """An engine that stays idle learns meanwhile."""
-        if self._inbox.empty() and self.engine.learns:
+    def _next_message(self) -> Request | str | None:
+        """None if the engine has work of its own, or nobody is left. Meanwhile it learns, and watches the memory."""
+        seconds = _IDLE_SECONDS
+        may_learn = self.engine.learns
+        while not self._events.is_closed():
             with suppress(Empty):
-                return self._inbox.get(timeout=_IDLE_SECONDS)
-            while self._inbox.empty() and self.engine.learn():
-                pass
-        return self._inbox.get()
+                return self._inbox.get(timeout=seconds)
+            self.engine.follow_free_memory()
+            if self.engine.busy:
+                break
+            may_learn = may_learn and self.engine.learn()
+            seconds = 0 if may_learn else _IDLE_SECONDS
+        return None
 
     def _put(self, request_id: str, item: Delta | Exception) -> None:
         if request_id in self._streams:

@@ -1,9 +1,10 @@
 """An executor that keeps tokens where the workers keep tensors, and checks every use of the cache."""
 
-from coppice.steps.moves import Drop, Erase, Part, Restore, Save, Snapshot
+from coppice.steps.moves import Drop, Erase, Origin, Restore, Save, Shard, Snapshot
 from coppice.steps.plan import StepPlan, TreeSegment
 from coppice.steps.reports import CacheSize
 from coppice.steps.results import Outcome
+from coppice.workers.offload.storage import Storage
 from coppice_kernels.layouts import PAGE_SIZE
 
 MIB = 2**20
@@ -24,11 +25,13 @@ class Simulator:
     """
 
     on_gpu = False
+    restores_hang = False
 
     def __init__(self, pair, pages, lookahead, rng, loss=0):
         self.pair, self.size, self.lookahead, self.rng = pair, CacheSize(pages, pages * PAGE_SIZE), lookahead, rng
         self.memory, self.tables, self.slots, self.states, self.last = {}, {}, {}, {}, StepPlan()
-        self.parts, self.loss = [Part("rank0", MIB, 2 * MIB, "")], loss
+        self.storage = Storage(pair.config, [Shard("rank0", MIB, 2 * MIB, "", Origin({}, False, []))])
+        self.loss = loss
         self.host, self.disk, self.restore = {}, {}, None
 
     def submit(self, plan):
@@ -87,7 +90,7 @@ class Simulator:
             case Snapshot():
                 self.states[move.snapshot_slot] = self.states[move.slot]
             case Save():
-                content = tuple((self.states if move.spot.is_snapshot else self.memory)[move.spot.number])
+                content = tuple((self.states if move.location.is_snapshot else self.memory)[move.location.number])
                 if move.to_host:
                     self.host[move.name] = content
                 if move.to_disk:
@@ -99,22 +102,22 @@ class Simulator:
                     del self.disk[file.removesuffix(".rank0")]
             case Restore():
                 assert self.restore is None
-                self.restore = move, {name: self.host.get(name) or self.disk[name] for name in move.spots}
-                for spot in move.spots.values():
-                    self.put(spot, [None] * PAGE_SIZE)
+                self.restore = move, {name: self.host.get(name) or self.disk[name] for name in move.locations}
+                for location in move.locations.values():
+                    self.put(location, [None] * PAGE_SIZE)
 
-    def put(self, spot, content):
-        if spot.is_snapshot:
-            self.states[spot.number] = tuple(content)
+    def put(self, location, content):
+        if location.is_snapshot:
+            self.states[location.number] = tuple(content)
         else:
-            self.memory[spot.number] = list(content)
+            self.memory[location.number] = list(content)
 
     def restored(self, number):
         move, contents = self.restore
         assert move.number == number
-        if self.rng.random() < 0.7:
+        if self.restores_hang or self.rng.random() < 0.7:
             return None
         self.restore = None
-        for name, spot in move.spots.items():
-            self.put(spot, contents[name] or [None] * PAGE_SIZE)
+        for name, location in move.locations.items():
+            self.put(location, contents[name] or [None] * PAGE_SIZE)
         return {name for name, content in contents.items() if content is None}

@@ -12,6 +12,7 @@ from ..steps.plan import StepPlan
 from ..steps.results import PendingResult, StepResult
 from ..workers.group import Workers
 from ..workers.memory import size_cache
+from ..workers.offload.storage import Storage
 from ..workers.target import TargetWorker
 
 _START_SECONDS = 1800  # loading, and compiling kernels with a cold cache
@@ -45,7 +46,7 @@ class ProcessExecutor(LocalExecutor):
         self.lookahead = int(self.on_gpu)
         self.size = size_cache(pair, [report for reports in self._ask("memory") for report in reports])
         self._ask("allocate", self.size)
-        self.parts = [part for parts in self._ask("parts") for part in parts]
+        self.storage = Storage(pair.config, [shard for shards in self._ask("shards") for shard in shards])
         self._unread: deque[list[StepResult]] = deque()  # where each step's result will go
 
     def _ask(self, method: str, *arguments: Any) -> list[Any]:

@@ -51,7 +51,7 @@ class Engine:
         round_seconds = time_rounds(executor, shapes) if len(shapes.choices) > 1 or shapes.riding else {}
         self._sizer = TreeSizer(shapes, round_seconds)
         prefills = time_prefills(executor, shapes)
-        self._cache = PrefixCache(pair, executor.size.pages, executor.parts, executor.on_gpu)
+        self._cache = PrefixCache(pair, executor.size.pages, executor.storage)
         self._admitter = Admitter(
             pair.capacity, pair.numerics.arithmetic, self._cache, executor.restored, self.limits.vision
         )
@@ -97,6 +97,7 @@ class Engine:
 
     def step(self) -> list[Delta]:
         """Finish one step, and return its new tokens. Some steps only move cached prefixes."""
+        self.follow_free_memory()
         self._admitter.poll()
         self._submit_ahead()
         if not self._in_flight:
@@ -105,6 +106,7 @@ class Engine:
             return []
         step, pending = self._in_flight.popleft()
         result = pending()
+        self._cache.moved(step.plan.moves)
         now = time.perf_counter()
         if step.plan.nodes:
             self._learn_from_round(step, result, now)
@@ -112,6 +114,10 @@ class Engine:
         is_round = step.plan.nodes and not step.plan.spans
         self._round_ended = now if is_round and len(self._admitter) else None
         return [self._without_hints(delta, step) for delta in deltas]
+
+    def follow_free_memory(self) -> None:
+        """Become `busy` if the prefix cache must give host memory back. Each step looks too; call it while idle."""
+        self._cache.follow_free_memory()
 
     def learn(self) -> bool:
         """Take one short step of learning the drafter's head. Returns whether more are due; none are while `busy`."""

@@ -3,12 +3,12 @@
 from typing import Protocol
 
 from ..pair import Pair
-from ..steps.moves import Part
 from ..steps.plan import StepPlan
 from ..steps.reports import CacheSize, Learning
 from ..steps.results import PendingResult
 from ..workers.group import Workers
 from ..workers.memory import size_cache
+from ..workers.offload.storage import Storage
 
 
 class Executor(Protocol):
@@ -16,7 +16,7 @@ class Executor(Protocol):
 
     pair: Pair
     size: CacheSize
-    parts: list[Part]  # each worker's share of a cache entry
+    storage: Storage  # for the prefix cache's lower tiers
     on_gpu: bool
     # How many steps to submit beyond the one that is awaited. A plan needs no earlier result, because each
     # sequence's length and anchor are kept on the device.
@@ -42,7 +42,7 @@ class LocalExecutor:
         self.lookahead = 1 if self.on_gpu else 0  # a CPU has finished a step by the time `submit` returns
         self.size = size_cache(self.pair, workers.memory())
         workers.allocate(self.size)
-        self.parts = workers.parts()
+        self.storage = Storage(self.pair.config, workers.shards())
 
     def submit(self, plan: StepPlan) -> PendingResult:
         return self.workers.submit(plan)

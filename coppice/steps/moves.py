@@ -1,10 +1,10 @@
-"""What the engine tells every worker to do with its own part of the cache's entries."""
+"""What the engine tells every worker to do with its own shard of the cache's entries."""
 
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
-class Spot(NamedTuple):
+class Location(NamedTuple):
     """Where an entry lies on the device."""
 
     is_snapshot: bool
@@ -20,7 +20,7 @@ class Snapshot(NamedTuple):
 
 class Save(NamedTuple):
     name: str
-    spot: Spot
+    location: Location
     to_host: bool
     to_disk: bool
 
@@ -31,6 +31,10 @@ class Drop(NamedTuple):
     name: str
 
 
+class Trim(NamedTuple):
+    """Give the system back all host memory that holds no entry, before this step ends."""
+
+
 class Erase(NamedTuple):
     files: tuple[str, ...]
 
@@ -39,10 +43,10 @@ class Restore(NamedTuple):
     """Bring entries back, from host memory if they are there and else from disk. One restore runs at a time."""
 
     number: int
-    spots: dict[str, Spot]  # by name
+    locations: dict[str, Location]  # by name
 
 
-Move = Snapshot | Save | Drop | Erase | Restore
+Move = Snapshot | Save | Drop | Trim | Erase | Restore
 
 
 def all_restored(reports: Sequence[Collection[str] | None]) -> set[str] | None:
@@ -52,10 +56,19 @@ def all_restored(reports: Sequence[Collection[str] | None]) -> set[str] | None:
     return {name for report in reports for name in report or ()}
 
 
-class Part(NamedTuple):
+class Origin(NamedTuple):
+    """What a worker computes its entries with."""
+
+    checkpoints: dict[str, Any]  # the files that it loaded, by setting
+    on_gpu: bool
+    rounding: list[object]  # with `exact`, all else that can change a last bit
+
+
+class Shard(NamedTuple):
     """A worker's share of every entry."""
 
     name: str  # the ending of its files
     page_bytes: int
     snapshot_bytes: int
     layout: str  # its tensors' types and shapes
+    origin: Origin | None = None  # None if it is not known

@@ -16,12 +16,13 @@ from ..models.linear import Linear
 from ..models.shards import shard
 from ..models.spec import StackSpec
 from ..pair import Pair
-from ..steps.moves import Spot
+from ..steps.moves import Location
 from ..steps.plan import NewPages, StepPlan
 from ..steps.reports import CacheSize, MemoryReport
 from .memory import LATE_CUDA_BYTES
 from .needs import Needs, StepBytes
 from .offload.mover import Mover
+from .offload.origin import Watch
 from .shapes import round_shapes
 
 # The rows that a step committed, from which the drafter makes its context: int32 [rows, feature_width]; see PLACE.
@@ -54,6 +55,7 @@ class Worker(ABC):
         if device.type == "cuda":
             _check_head_sizes(spec)
         self.pair = pair
+        self._watch = Watch(pair)
         self.device = device
         self.dtype = choose_dtype(pair.config, device)
         self.ops = ops_for(device)
@@ -131,9 +133,8 @@ class Worker(ABC):
         self.cache = self.make_cache(size, self.device)
         self.host_pages = np.zeros((self.slot_count, pages_for(size.max_model_len)), np.int32)
         self.pages = self.integers(*self.host_pages.shape)
-        self.mover = Mover(
-            self.name, self.by_page(), self.cache.by_slot(), self.device, self.pair.config.disk_cache_folder
-        )
+        folder, origin = self.pair.config.disk_cache_folder, self._watch.origin(self.device)
+        self.mover = Mover(self.name, self.by_page(), self.cache.by_slot(), self.device, folder, origin)
 
     def by_page(self) -> list[Tensor]:
         """All that this worker keeps for a page, each with the page's number as its first axis."""
@@ -144,7 +145,7 @@ class Worker(ABC):
         self.mover.run(plan.moves)
         shared_pages = {span.slot: span.start // PAGE_SIZE for span in plan.spans}  # they are only read
         self.mover.wait_for(
-            Spot(is_snapshot=False, number=page)
+            Location(is_snapshot=False, number=page)
             for new in plan.new_pages
             for page in new.pages[shared_pages.get(new.slot, 0) :]
         )

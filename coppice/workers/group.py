@@ -9,7 +9,7 @@ from ..errors import ConfigError
 from ..models.shards import Ranks
 from ..models.vocabulary import Vocabulary
 from ..pair import Pair
-from ..steps.moves import Part, all_restored
+from ..steps.moves import Shard, all_restored
 from ..steps.plan import StepPlan
 from ..steps.reports import CacheSize, Learning, MemoryReport
 from ..steps.results import PendingResult
@@ -69,8 +69,8 @@ class Workers:
         for worker in self._all:
             worker.allocate(size)
 
-    def parts(self) -> list[Part]:
-        return [worker.mover.part for worker in self._all]
+    def shards(self) -> list[Shard]:
+        return [worker.mover.shard for worker in self._all]
 
     def restored(self, number: int) -> set[str] | None:
         return all_restored([worker.mover.restored(number) for worker in self._all])

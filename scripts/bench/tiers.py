@@ -15,12 +15,15 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
+
 from coppice import Engine, EngineConfig, Request, SamplingParams
 from coppice.engine.executor import LocalExecutor
 from coppice.pair import resolve
 from coppice.workers.group import Workers
+from coppice.workers.offload.storage import Storage
 from coppice_kernels.layouts import pages_for
-from scripts.bench.harness import SHAPES, Parser, free_memory, report
+from scripts.bench.harness import SHAPES, Parser, report
 
 NEW_TOKENS = 100  # in a returning turn
 STREAM_TOKENS = 4096  # the most that the other stream writes
@@ -34,11 +37,30 @@ class Turn(NamedTuple):
     round_seconds: float | None  # the other stream's median meanwhile, if there is one
 
 
+class Squeezable(Storage):
+    is_squeezed = False
+
+    def host_capacity(self, used: int) -> int:
+        return 0 if self.is_squeezed else super().host_capacity(used)
+
+
 class Server:
-    def __init__(self, config: EngineConfig) -> None:
-        free_memory()
-        self.workers = Workers.load(resolve(config))
-        self._engine = Engine(config, _executor=LocalExecutor(self.workers))
+    """A new prefix cache, with the tiers of `config`, on workers that are loaded already."""
+
+    def __init__(self, executor: LocalExecutor, config: EngineConfig) -> None:
+        self.workers = executor.workers
+        self._storage = executor.storage = Squeezable(config, self.workers.shards())
+        self._engine = Engine(config, _executor=executor)
+
+    def empty_host_tier(self) -> None:
+        """As another program's need for memory would."""
+        began, resident = time.perf_counter(), psutil.Process().memory_info().rss
+        self._storage.is_squeezed = True
+        while self._engine.counts()["host_cache_bytes"] or self._engine.busy:
+            self._engine.step()
+        self._storage.is_squeezed = False
+        freed = (resident - psutil.Process().memory_info().rss) / 2**30
+        report(run="emptying the host tier", seconds=round(time.perf_counter() - began, 2), freed_gib=round(freed, 1))
 
     def start_stream(self) -> None:
         self._engine.add(Request("stream", [1, 2, 3], SamplingParams(max_tokens=STREAM_TOKENS, ignore_eos=True)))
@@ -83,7 +105,7 @@ def drop_from_page_cache(folder: Path) -> None:
 
 def report_turns(name: str, turns: list[Turn], cold: Turn) -> None:
     seconds = statistics.median(turn.seconds for turn in turns)
-    figures = {"first_token_seconds": round(seconds, 3), "times_sooner": round(cold.seconds / seconds, 1)}
+    figures = {"first_token_seconds": round(seconds, 3), "times_sooner": round(cold.seconds / seconds, 2)}
     least = {tier: min(getattr(turn, tier) for turn in turns) for tier in ("from_host", "from_disk")}
     report(run=name, **figures, **least, each=[round(turn.seconds, 2) for turn in turns])
 
@@ -104,13 +126,15 @@ def measure(config: EngineConfig, conversations: int, tokens: int, folder: Path)
             server.settle()
         return server.take_turn(history)
 
-    server = Server(replace(config, host_cache_gb=0))
+    with_disk = replace(config, disk_cache_dir=str(folder))
+    executor = LocalExecutor(Workers.load(resolve(with_disk)))
+    server = Server(executor, replace(config, host_cache_gb=0))
+    server.take_turn(rng.choices(vocabulary, k=min(tokens, 2 * config.max_num_batched_tokens)))  # a warm-up
     cold = server.take_turn(histories[0])
     report_turns("cold, with no lower tier", [cold], cold)
-    del server
+    server.settle()
 
-    config = replace(config, disk_cache_dir=str(folder))
-    server = Server(config)
+    server = Server(executor, with_disk)
     report_turns("cold, saved to both tiers", [server.take_turn(history) for history in histories], cold)
     report_turns("from host memory", [come_back(history) for history in histories], cold)
     server.settle()
@@ -118,11 +142,10 @@ def measure(config: EngineConfig, conversations: int, tokens: int, folder: Path)
     alone = server.time_stream()
     report_stream("a restore", come_back(histories[0], beside_a_stream=True).round_seconds, alone)
     server.settle()
-    del server
 
+    server.empty_host_tier()
     drop_from_page_cache(folder)
-    server = Server(config)
-    report_turns("from disk, after a restart", [come_back(history) for history in histories[1:]], cold)
+    report_turns("from disk", [come_back(history) for history in histories[1:]], cold)
     server.settle()
     server.start_stream()
     alone = server.time_stream()

@@ -8,7 +8,6 @@ from pathlib import Path
 import torch
 
 from coppice.config import KEY_VARIABLES, ServerConfig
-from coppice.engine.prefixes.lower import prepare_tiers
 from coppice.errors import ConfigError, RequestError
 from coppice.pair import BUNDLED_DRAFTER, Pair, check_weights, default_sampling, resolve
 from coppice.text.conversation_log import check_log
@@ -18,6 +17,7 @@ from coppice.weights.hub import HEAD_FILE, SMALL_FILES, fetch, is_hub_id
 from coppice.weights.tensor_files import TensorFiles
 from coppice.workers.learning.folder import LearnedFolder
 from coppice.workers.memory import size_cache
+from coppice.workers.offload.storage import prepare_tiers
 
 from ..versions import Stamps, stamps
 

@@ -27,6 +27,9 @@ class Puppet:
     def abort(self, request_id):
         pass
 
+    def follow_free_memory(self):
+        pass
+
     def step(self):
         if isinstance(step := self.steps.get(), Exception):
             raise step

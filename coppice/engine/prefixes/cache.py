@@ -8,8 +8,8 @@ from coppice_kernels.layouts import PAGE_SIZE, pages_for
 
 from ...pair import Pair
 from ...request import Request
-from ...steps.moves import Move, Part, Snapshot
-from .folder import identity
+from ...steps.moves import Move, Snapshot
+from ...workers.offload.storage import Storage
 from .keys import Entry, Keys
 from .lower import LowerTiers
 from .pages import Pages, Snapshots
@@ -18,6 +18,7 @@ from .search import Hit, search
 from .tier import Tier, worth
 
 SNAPSHOT_INTERVAL = 4096  # tokens; an edit in a hybrid's history costs at most this much of what comes before it
+MEMORY_POLL_SECONDS = 0.1
 
 
 @dataclass
@@ -30,20 +31,23 @@ class Lease:
     worth: float
     tiers: list[Tier]  # the lower ones that it is saved to
     resume_points: set[int]  # the positions from which later turns are likely to go on
+    generation: int  # how often the cache had been cleared; after the next time, it leaves nothing there
     cuts: list[int] = field(default_factory=list)  # positions where recurrent state is still to be saved, falling
     offered: int = 0  # the pages that the lower tiers have been offered
 
 
 class PrefixCache:
-    def __init__(self, pair: Pair, pages: int, parts: Sequence[Part], on_gpu: bool) -> None:
+    def __init__(self, pair: Pair, pages: int, storage: Storage) -> None:
         self._enabled = pair.capacity.caches_prefixes
         self._recurrent = bool(pair.capacity.snapshot_slots)
         self._late_rows = int(pair.speculation.method.mtp)  # that head writes a row when the next token comes
-        self._identity = identity(pair, parts, on_gpu) if pair.config.disk_cache_folder else b""
+        self._identity = storage.identity
         self.pages = Pages(pages)
         self._snapshots = Snapshots(pair.capacity.snapshot_slots)
-        self._lower = LowerTiers(pair, parts)
+        self._lower = LowerTiers(storage)
         self.restorer = Restorer(self.pages, self._snapshots, self._lower, pair.config.step_timeout)
+        self._generation = 0
+        self._next_look = 0.0  # at the free memory
 
     @property
     def busy(self) -> bool:
@@ -63,8 +67,27 @@ class PrefixCache:
         self._lower.moves.clear()
         return moves
 
+    def moved(self, moves: Sequence[Move]) -> None:
+        """The step that carried them has ended."""
+        self._lower.moved(moves)
+
+    def follow_free_memory(self) -> None:
+        """It may be called at any rate."""
+        if self._lower.host.used and (now := time.monotonic()) >= self._next_look:
+            self._next_look = now + MEMORY_POLL_SECONDS
+            self._lower.follow_free_memory()
+
+    def clear(self) -> None:
+        """Empty every tier, the files of other models included. Running sequences go on with their pages."""
+        self._generation += 1
+        self.pages.withdraw_all()
+        for entry in list(self._snapshots.by_entry):
+            self._snapshots.forget(entry)
+        self._lower.clear()
+        self.restorer.disown()
+
     def keys(self, tokens: list[int], request: Request) -> Keys:
-        return Keys(tokens, self._identity, request.cache_salt, request.images)
+        return Keys(tokens, self._identity, request.tenant, request.cache_salt, request.images)
 
     def look_up(self, keys: Keys, length: int) -> Hit:
         """The best hit within `length` tokens, from all tiers together."""
@@ -95,11 +118,12 @@ class PrefixCache:
         pages += self.pages.take(pages_for(length) - len(pages))
 
         self._lower.follow_free_memory()
+        self._lower.follow_folder()
         # A hybrid's first pages are of no use without the snapshot at their end.
         tiers = self._lower.with_room_for(len(pages) if self._recurrent else 1)
         positions = (request.stable_tokens or length, request.turn_start)
         resume_points = {min(position, length - 1) // PAGE_SIZE * PAGE_SIZE for position in positions}
-        lease = Lease(keys, pages, snapshot_slot, worth(length, time.time()), tiers, resume_points)
+        lease = Lease(keys, pages, snapshot_slot, worth(length, time.time()), tiers, resume_points, self._generation)
         if self._recurrent:
             lease.cuts = self._cuts(lease, hit, length)
         self._revalue(lease, hit.matched * PAGE_SIZE)
@@ -121,9 +145,12 @@ class PrefixCache:
         return sorted((cut for cut in cuts if cut > hit.tokens), reverse=True)
 
     def cut(self, lease: Lease) -> int | None:
-        """The slot for the snapshot at the lease's next cut. None if a restore has the only one."""
+        """The slot for the snapshot at the lease's next cut. None if it is not to be made.
+
+        That is when a restore has the only slot, or the cache has been cleared.
+        """
         end = lease.cuts.pop()
-        slot = self._snapshots.take()
+        slot = self._snapshots.take() if lease.generation == self._generation else None
         if slot is not None:
             in_passing = end % SNAPSHOT_INTERVAL == 0 and end not in lease.resume_points
             self._snapshots.publish(lease.keys.upto(end)[-1].snapshot, slot, in_passing=in_passing)
@@ -131,12 +158,11 @@ class PrefixCache:
 
     def keep(self, lease: Lease, length: int) -> None:
         """Offer the first `length` tokens for reuse. The step that computes them must have taken its moves already."""
-        if self._enabled:
+        if self._enabled and lease.generation == self._generation:
             self._keep(lease, lease.keys.upto(length), length)
 
     def _keep(self, lease: Lease, entries: list[Entry], length: int) -> None:
         self.pages.publish(entries, lease.pages)
-        self._lower.follow_free_memory()
         complete = max(length - self._late_rows, 0) // PAGE_SIZE
         for number, entry in enumerate(entries[lease.offered :], lease.offered):
             if number < complete:
@@ -155,7 +181,7 @@ class PrefixCache:
         lease.worth = max(lease.worth, worth(max(length, 1), time.time()))
         if not self._recurrent:
             self.keep(lease, length)
-        elif ended_in_slot is not None and length > prefilled:
+        elif ended_in_slot is not None and length > prefilled and lease.generation == self._generation:
             self._keep_answer(lease, length, ended_in_slot)
         self._revalue(lease, length)
         self.pages.release(lease.pages)

@@ -39,11 +39,17 @@ class Keys:
     All images have the same token, so the page in which one begins is also named after its file and its place.
     """
 
-    def __init__(self, tokens: list[int], identity: bytes, salt: str, images: Sequence[Image] = ()) -> None:
-        """`identity` stands for all else that the cached values depend on, such as the weights."""
+    def __init__(
+        self, tokens: list[int], identity: bytes, tenant: str, salt: str, images: Sequence[Image] = ()
+    ) -> None:
+        """`identity` stands for all else that the cached values depend on, such as the weights.
+
+        Lists of different tenants or salts share no entry. A client chooses its salt, which thus cannot spell a tenant.
+        """
         self._tokens = tokens
         self._images = images
-        self._root = _hash(b"root" + identity + salt.encode(errors="surrogatepass"))
+        owner = b"tenant" + _hash(tenant.encode(errors="surrogatepass")) if tenant else b"root"
+        self._root = _hash(owner + identity + salt.encode(errors="surrogatepass"))
         self._pages: list[Entry] = []
         self._tails: dict[int, Entry] = {}  # by length
 

@@ -63,6 +63,13 @@ class Pages:
     def withdraw(self, page: int) -> None:
         del self.by_entry[self._entry_of.pop(page)]
 
+    def withdraw_all(self) -> None:
+        for page in list(self._entry_of):
+            if page in self._idle:
+                self._evict(page)
+            else:
+                self.withdraw(page)
+
     def _evict(self, page: int) -> None:
         self.withdraw(page)
         del self._idle[page]

@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass
 
-from ...steps.moves import Restore, Spot
+from ...steps.moves import Location, Restore
 from .keys import Entry
 from .lower import LowerTiers
 from .pages import Pages, Snapshots
@@ -16,6 +16,7 @@ class _Running:
     deadline: float
     held: list[int]  # all of the prefix's pages, in order
     coming: dict[Entry, int]  # each with its page or snapshot slot
+    is_wanted: bool = True
 
 
 class Restorer:
@@ -46,8 +47,13 @@ class Restorer:
             coming[hit.snapshot] = slot
         self._started += 1
         self._running = _Running(self._started, time.monotonic() + self._seconds, held, coming)
-        spots = {entry.name: Spot(entry.is_snapshot, number) for entry, number in coming.items()}
-        self._lower.moves.append(Restore(self._started, spots))
+        locations = {entry.name: Location(entry.is_snapshot, number) for entry, number in coming.items()}
+        self._lower.moves.append(Restore(self._started, locations))
+
+    def disown(self) -> None:
+        """What the running restore brings will not be used."""
+        if self._running:
+            self._running.is_wanted = False
 
     def report(self, failed: set[str] | None) -> None:
         """`failed` names the entries that could not be read, or is None while the workers are still reading."""
@@ -62,6 +68,7 @@ class Restorer:
         for entry, number in self._running.coming.items():
             if entry.name in failed:
                 self._lower.forget(entry)
+            if entry.name in failed or not self._running.is_wanted:
                 if entry.is_snapshot:
                     self._snapshots.give_back(number)
             elif entry.is_snapshot:

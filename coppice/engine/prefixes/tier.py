@@ -56,6 +56,17 @@ class Tier:
             self.remove(candidate.entry)
         return [candidate.entry for candidate in lowest]
 
+    def resize(self, capacity: int) -> list[Entry]:
+        """Returns the entries that had to go."""
+        self.capacity = capacity
+        evicted = []
+        while self.used > capacity:
+            lowest = heapq.heappop(self._heap)
+            if self._ranks.get(lowest.entry) is lowest:
+                self.remove(lowest.entry)
+                evicted.append(lowest.entry)
+        return evicted
+
     def add(self, entry: Entry, value: float, size: int) -> None:
         self.sizes[entry] = size
         self.used += size

@@ -6,79 +6,99 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from torch import Tensor
 
 from . import files
+from .pool import Pool
 
 _MOST_EXTRA_BYTES = 2**31
 
 
+class Saved(NamedTuple):
+    """An entry in host memory, or on its way there."""
+
+    buffer: Tensor
+    copied: Future[None]
+
+    def data(self) -> Tensor:
+        """Waits for the copy. Raises OSError if that failed."""
+        self.copied.result()
+        return self.buffer
+
+
 @dataclass
 class _Unwritten:
-    data: Future[Tensor] | None  # None once it is given up
-    size: int
-    is_extra: bool = False  # the host tier does not hold it, so only this write keeps it in memory
+    saved: Saved | None  # None once it is given up
+    extra_bytes: int = 0  # its size, once the host tier does not hold it and only this write keeps it in memory
 
 
 class Disk:
-    def __init__(self, folder: Path, part: str, on_failure: Callable[[object], None]) -> None:
+    def __init__(self, folder: Path, ending: str, on_failure: Callable[[object], None]) -> None:
         self._folder = folder
-        self._part = part
+        self._ending = ending
         self._on_failure = on_failure
         self._writer = ThreadPoolExecutor(1, "cache-write")
         self._lock = threading.Lock()
         self._unwritten: dict[str, _Unwritten] = {}  # by name
         self._extra_bytes = 0
 
-    def write(self, name: str, data: Future[Tensor], size: int) -> None:
-        entry = _Unwritten(data, size)
+    def write(self, name: str, saved: Saved) -> None:
+        entry = _Unwritten(saved)
         with self._lock:
             self._unwritten[name] = entry
         self._writer.submit(self._write, name, entry)
 
-    def left_host_tier(self, name: str) -> None:
-        """An entry that is still to be written now takes extra memory. If the disk is far behind, it is given up."""
+    def left_host_tier(self, name: str) -> bool:
+        """An entry that is still to be written now takes extra memory. If the disk is far behind, it is given up.
+
+        Returns whether it is still to be written.
+        """
         with self._lock:
             entry = self._unwritten.get(name)
-            if entry is None or entry.is_extra:
-                return
-            if self._extra_bytes + entry.size > _MOST_EXTRA_BYTES:
-                entry.data = None
-                return
-            entry.is_extra = True
-            self._extra_bytes += entry.size
+            if entry is None or entry.saved is None:
+                return False
+            if not entry.extra_bytes:
+                size = entry.saved.buffer.nbytes
+                if self._extra_bytes + size > _MOST_EXTRA_BYTES:
+                    entry.saved = None
+                    return False
+                entry.extra_bytes = size
+                self._extra_bytes += size
+            return True
 
     def erase(self, file_names: Sequence[str]) -> None:
-        """Every worker erases all parts, since some may be from another number of ranks."""
+        """Every worker erases all shards, since some may be from another number of ranks."""
         self._writer.submit(self._erase, file_names)
 
-    def read(self, name: str, size: int) -> Tensor:
+    def read(self, name: str, pool: Pool) -> Tensor:
         entry = self._unwritten.get(name)
-        if entry and (data := entry.data):
-            return data.result()
-        return files.read(self._path(name), size)
+        if entry and (saved := entry.saved):
+            return saved.data()
+        buffer = pool.take()
+        files.read(self._path(name), buffer)
+        return buffer
 
-    def flush(self) -> None:
-        """Wait for the writes and erasures so far."""
-        self._writer.submit(lambda: None).result()
+    def after_writes(self, call: Callable[[], object]) -> Future[object]:
+        """Call it when the writes and erasures so far have ended."""
+        return self._writer.submit(call)
 
     def _path(self, name: str) -> Path:
-        return self._folder / f"{name}.{self._part}"
+        return self._folder / f"{name}.{self._ending}"
 
     def _write(self, name: str, entry: _Unwritten) -> None:
         try:
-            data = entry.data
-            if data is None:
+            saved = entry.saved
+            if saved is None:
                 raise OSError("the disk is slower than prefill")
-            files.write(self._path(name), data.result())
-        except (OSError, RuntimeError) as error:  # torch raises the second when memory runs out
+            files.write(self._path(name), saved.data())
+        except OSError as error:
             self._on_failure(error)
         with self._lock:
             if self._unwritten.get(name) is entry:
                 del self._unwritten[name]
-            if entry.is_extra:
-                self._extra_bytes -= entry.size
+            self._extra_bytes -= entry.extra_bytes
 
     def _erase(self, file_names: Sequence[str]) -> None:
         for file_name in file_names:

@@ -1,20 +1,27 @@
-"""Copying a cache entry between the device and the host, beside the steps that the device is running."""
+"""Copying cache entries between the device and the host, beside the steps that the device is running."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from typing import TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ...devices import upload
+from ...devices import mark_queued_work, upload
 
-BUFFER_BYTES = 2**23  # a copy may also take this much on the device, in a temporary tensor
+BATCH_BYTES = 2**24  # a copy also takes up to twice this on the device, in temporary tensors
+Item = TypeVar("Item")
+
+
+def in_batches(items: Sequence[Item], item_bytes: int) -> list[Sequence[Item]]:
+    count = max(BATCH_BYTES // max(item_bytes, 1), 1)
+    return [items[start : start + count] for start in range(0, len(items), count)]
 
 
 def _pieces(tensor: Tensor) -> Iterator[Tensor]:
     """In the order of its elements."""
-    if tensor.nbytes <= BUFFER_BYTES:
+    if tensor.nbytes <= BATCH_BYTES:
         yield tensor.view(torch.uint8)
     elif len(tensor) == 1:
         yield from _pieces(tensor[0])
@@ -24,53 +31,56 @@ def _pieces(tensor: Tensor) -> Iterator[Tensor]:
 
 
 class Lane:
-    """For one thread. On a GPU its `stream` is not that of the steps, so that they do not wait for each other.
+    """One direction of copying. On a GPU it has its own stream, so that it and the steps never wait for each other.
 
-    Entries lie in pageable memory, and pass through a small pinned buffer. On an H100's host that is over twice as fast
-    as the driver's own copy from such memory.
+    An entry is one index on the first axis of several tensors. On the host it is their bytes, one tensor after another.
     """
 
-    def __init__(self, stream: torch.cuda.Stream | None) -> None:
-        self._stream = stream
-        self._buffer = torch.empty(BUFFER_BYTES, dtype=torch.uint8, pin_memory=stream is not None)
+    def __init__(self, device: torch.device, *, to_device: bool) -> None:
+        self._device = device
+        self._to_device = to_device
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._lock = threading.Lock()  # threads take turns to queue copies, and so share the temporary tensors' memory
 
-    def download(self, tensors: Sequence[Tensor]) -> Tensor:
-        data = torch.empty(sum(tensor.nbytes for tensor in tensors), dtype=torch.uint8)
-        with self._on_own_stream():
-            for on_device, buffer, on_host in self._stages(tensors, data):
-                buffer.copy_(on_device)
-                np.copyto(on_host.numpy(), buffer.numpy())  # torch's copy would start threads of its own
-        return data
-
-    def upload(self, tensors: Sequence[Tensor], entries: Mapping[int, Tensor]) -> None:
-        """Each entry goes to its number on the tensors' first axis. Together, those that fit the buffer cost as one."""
-        with self._on_own_stream():
-            if sum(data.nbytes for data in entries.values()) <= BUFFER_BYTES:
-                self._upload_together(tensors, entries)
+    def copy(self, tensors: Sequence[Tensor], entries: Sequence[tuple[int, Tensor]]) -> None:
+        """Each entry is its index and its bytes on the host. Returns once all have arrived."""
+        if not entries or not tensors:
+            return
+        size = entries[0][1].nbytes
+        with self._lock, torch.cuda.stream(self._stream) if self._stream is not None else nullcontext():
+            if size > BATCH_BYTES:
+                for index, on_host in entries:
+                    self._in_pieces([tensor[index] for tensor in tensors], on_host)
             else:
-                for number, data in entries.items():
-                    self._upload_in_pieces([tensor[number] for tensor in tensors], data)
-        if self._stream is not None:
-            self._stream.synchronize()
+                for batch in in_batches(entries, size):
+                    self._together(tensors, batch)
+            arrived = mark_queued_work(self._device)
+        arrived()
 
-    def _upload_together(self, tensors: Sequence[Tensor], entries: Mapping[int, Tensor]) -> None:
-        sizes = [tensor.nbytes // len(tensor) for tensor in tensors]
-        rows = self._buffer[: len(entries) * sum(sizes)].view(len(entries), -1)
-        np.stack([data.numpy() for data in entries.values()], out=rows.numpy())
-        numbers = upload(tensors[0].device, torch.tensor(list(entries)))
-        for tensor, part in zip(tensors, rows.to(numbers.device, non_blocking=True).split(sizes, 1), strict=True):
-            tensor[numbers] = part.view(tensor.dtype).unflatten(1, tensor.shape[1:])
-
-    def _upload_in_pieces(self, tensors: Sequence[Tensor], data: Tensor) -> None:
-        for on_device, buffer, on_host in self._stages(tensors, data):
-            np.copyto(buffer.numpy(), on_host.numpy())
-            on_device.copy_(buffer)
-
-    def _stages(self, tensors: Sequence[Tensor], data: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """Each piece of the tensors, with its place in the buffer and in the flat bytes of `data`."""
+    def _in_pieces(self, tensors: Sequence[Tensor], on_host: Tensor) -> None:
         pieces = [piece for tensor in tensors for piece in _pieces(tensor)]
-        for piece, flat in zip(pieces, data.split([piece.numel() for piece in pieces]), strict=True):
-            yield piece, self._buffer[: len(flat)].view(piece.shape), flat.view(piece.shape)
+        for piece, flat in zip(pieces, on_host.split([piece.numel() for piece in pieces]), strict=True):
+            if self._to_device:
+                piece.copy_(flat.view(piece.shape), non_blocking=True)
+            else:
+                flat.view(piece.shape).copy_(piece, non_blocking=True)
 
-    def _on_own_stream(self) -> AbstractContextManager[object]:
-        return nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
+    def _together(self, tensors: Sequence[Tensor], entries: Sequence[tuple[int, Tensor]]) -> None:
+        """An entry is scattered over the layers, so it crosses the link as one row, which a kernel fills or spreads."""
+        sizes = [tensor.nbytes // len(tensor) for tensor in tensors]
+        indices = upload(self._device, torch.tensor([index for index, _ in entries]))
+        rows = torch.empty(len(entries), sum(sizes), dtype=torch.uint8, device=self._device)
+        shaped = [
+            (tensor, columns.view(tensor.dtype).unflatten(1, tensor.shape[1:]))
+            for tensor, columns in zip(tensors, rows.split(sizes, 1), strict=True)
+        ]
+        if self._to_device:
+            for row, (_, on_host) in zip(rows, entries, strict=True):
+                row.copy_(on_host, non_blocking=True)
+            for tensor, in_rows in shaped:
+                tensor[indices] = in_rows
+        else:
+            for tensor, in_rows in shaped:
+                in_rows.copy_(tensor[indices])
+            for row, (_, on_host) in zip(rows, entries, strict=True):
+                on_host.copy_(row, non_blocking=True)

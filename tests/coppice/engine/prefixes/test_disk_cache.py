@@ -1,26 +1,35 @@
 """The prefix cache's disk tier. Whatever is wrong with an entry, the result is a miss."""
 
 import errno
+import json
 import multiprocessing
 import os
 import shutil
 import signal
 import stat
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
-from coppice import ConfigError, Engine
+from coppice import ConfigError, Engine, EngineConfig
 from coppice.config import ServerConfig
-from coppice.workers.offload import files
-from tests.checkpoints import random_prompt
-from tests.conversations import served
+from coppice.pair import resolve
+from coppice.steps.moves import Origin, Shard
+from coppice.workers.drafters.dflash import DFlashWorker
+from coppice.workers.group import Workers
+from coppice.workers.offload import files, origin
+from coppice.workers.offload.storage import Storage
+from coppice.workers.target import TargetWorker
+from tests.checkpoints import ROOT, random_prompt
+from tests.conversations import ask, served
 
 PROMPT = random_prompt(200)
 
 
-def entries(config, pattern="*"):
+def entries(config, pattern="[ps]-*"):
     return sorted(config.disk_cache_folder.glob(pattern))
 
 
@@ -37,17 +46,12 @@ def test_a_conversation_survives_a_restart(config):
     assert modes == {0o600} and stat.S_IMODE(entries(config)[0].parent.stat().st_mode) == 0o700
 
 
-@pytest.mark.parametrize("direct", [True, False], ids=["direct reads", "a file system without them"])
-@pytest.mark.parametrize("size", [0, 1, 4096 - files.HEADER_BYTES, 2**21 - files.HEADER_BYTES, 2**22])
-def test_a_file_of_any_size_comes_back_whole(tmp_path, monkeypatch, size, direct):
-    def refuse(*_):
-        raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
-
-    if not direct:
-        monkeypatch.setattr(files.fcntl, "fcntl", refuse)
+@pytest.mark.parametrize("size", [0, 1, 4096 - files.HEADER_BYTES, 2**22])
+def test_a_file_of_any_size_comes_back_whole(tmp_path, size):
     data = torch.randint(256, (size,), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
     files.write(tmp_path / "entry", data)
-    assert torch.equal(files.read(tmp_path / "entry", size), data)
+    files.read(tmp_path / "entry", read := torch.empty_like(data))
+    assert torch.equal(read, data)
 
 
 def flip_last_byte(path):
@@ -98,11 +102,11 @@ def test_a_damaged_entry_is_a_miss_and_is_written_again(config, pattern, left, d
 def test_another_users_file_is_not_read(config, monkeypatch):
     served(config, PROMPT)
     (path,) = entries(config, "s-192-*.rank0")
-    size = path.stat().st_size - files.HEADER_BYTES
-    assert len(files.read(path, size)) == size
+    data = torch.empty(path.stat().st_size - files.HEADER_BYTES, dtype=torch.uint8)
+    files.read(path, data)
     monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
     with pytest.raises(OSError, match="another user"):
-        files.read(path, size)
+        files.read(path, data)
 
 
 @pytest.mark.parametrize(
@@ -132,6 +136,119 @@ def test_entries_are_tied_to_the_weights_even_if_size_and_date_stay(config, tmp_
     flip_last_byte(weights)
     os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert served(config, PROMPT).cached == 0
+
+
+def replace_weights(folder):
+    tensors = load_file(folder / "model.safetensors")
+    save_file({name: tensor.flip(0) for name, tensor in tensors.items()}, folder / "new")
+    (folder / "new").replace(folder / "model.safetensors")
+
+
+def replace_config(folder):
+    values = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(values | {"rms_norm_eps": 0.5}))
+
+
+# Each stage of a start, as the call that begins it.
+STAGES = {
+    "target": (TargetWorker, "__init__"),
+    "drafter": (DFlashWorker, "__init__"),
+    "cache": (Workers, "allocate"),
+    "warm-up": (Storage, "__init__"),
+}
+
+
+@pytest.mark.parametrize(
+    ("setting", "change", "stage"),
+    [
+        *(("model", replace_weights, stage) for stage in ("drafter", "cache", "warm-up")),
+        ("drafter", replace_weights, "warm-up"),
+        ("model", replace_config, "target"),
+        ("drafter", replace_config, "target"),
+    ],
+)
+def test_files_replaced_during_a_start_leave_the_next_server_nothing(
+    config, tmp_path, monkeypatch, setting, change, stage
+):
+    folder = shutil.copytree(getattr(config, setting), tmp_path / "copy")
+    config = replace(config, **{setting: str(folder)})
+    original = getattr(*STAGES[stage])
+    with monkeypatch.context() as patch:
+        patch.setattr(*STAGES[stage], lambda *arguments: change(folder) or original(*arguments))
+        old = served(config, PROMPT)
+    new = served(config, PROMPT)
+    assert entries(config) and new.cached == 0 and new.rounds != old.rounds
+
+
+def test_workers_that_loaded_different_files_have_no_identity(config):
+    def shards(*times):
+        return [Shard(f"rank{i}", 1, 1, "", Origin({"model": [time]}, True, [])) for i, time in enumerate(times)]
+
+    assert origin.identity(config, shards(1, 1)) and origin.identity(config, shards(1, 2)) is None
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_only_with_exact_entries_are_tied_to_all_that_rounds(config, monkeypatch, exact):
+    card = SimpleNamespace(name="RTX A6000", multi_processor_count=84)
+    versions = {"triton": "3.6.0", "transformers": "5.17.0"}
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+    monkeypatch.setattr(origin, "version", versions.get)
+
+    def identity(**settings):
+        pair = resolve(replace(config, exact=exact, **settings))
+        return origin.identity(pair.config, [Shard("rank0", 1, 1, "", origin.Watch(pair).origin(torch.device("cuda")))])
+
+    found = [identity(), identity(), identity(pack_weights=False)]
+    for change in (
+        lambda: setattr(card, "name", "RTX PRO 6000"),
+        lambda: versions.update(triton="3.7.0"),
+        lambda: versions.update(transformers="5.18.0"),
+        lambda: monkeypatch.setattr(torch, "__version__", "2.99"),
+        lambda: monkeypatch.setattr(torch.version, "cuda", "99.0"),
+        lambda: monkeypatch.setattr(origin.coppice_kernels, "__file__", __file__),
+    ):
+        change()
+        found.append(identity())
+    assert all(found) and len(set(found)) == (len(found) - 1 if exact else 1)
+
+
+def empty_folder(folder):
+    for path in folder.iterdir():
+        path.unlink()
+
+
+@pytest.mark.parametrize("clear", [shutil.rmtree, lambda folder: shutil.rmtree(folder.parent), empty_folder])
+@pytest.mark.parametrize("config", ["hybrid", "llama"], indirect=True)
+def test_the_tier_goes_on_after_its_folder_is_cleared(config, clear):
+    """The next turn shares its first pages with one whose files have gone."""
+    engine, longer = Engine(config), PROMPT + random_prompt(99)
+    ask(engine, PROMPT)
+    engine._executor.workers.flush()
+    clear(config.disk_cache_folder)
+    turn = ask(engine, longer)
+    engine._executor.workers.flush()
+    assert engine.counts()["disk_cache_bytes"] == sum(path.stat().st_size for path in entries(config))
+    assert stat.S_IMODE(config.disk_cache_folder.stat().st_mode) == 0o700
+    again = served(config, longer)
+    assert (again.reuse.from_disk, again.rounds) == (256, turn.rounds)
+
+
+def test_a_write_makes_its_folder_again_for_its_owner_alone(tmp_path):
+    files.write(tmp_path / "gone/user/entry", torch.zeros(3, dtype=torch.uint8))
+    assert stat.S_IMODE((tmp_path / "gone/user").stat().st_mode) == 0o700
+
+
+def test_no_tier_lets_a_prefix_cross_tenants(config):
+    config = replace(config, num_gpu_blocks_override=8, prefix_snapshots=3)
+    engine = Engine(config)
+    on_device = [ask(engine, PROMPT, tenant=tenant) for tenant in ("a", "a", "b")]
+    ask(engine, random_prompt(500, 1))
+    on_host = [ask(engine, PROMPT, **who) for who in ({"tenant": "a"}, {"tenant": "c"}, {"cache_salt": "a"}, {})]
+    engine._executor.workers.flush()
+    on_disk = [served(config, PROMPT, tenant=tenant) for tenant in ("a", "d")]
+    for own, *others in (on_device[1:], on_host, on_disk):
+        assert own.cached == 192 and {(turn.cached, turn.reuse.parted_at) for turn in others} == {(0, 0)}
+    assert (on_host[0].reuse.from_host, on_disk[0].reuse.from_disk) == (192, 192)
 
 
 def test_entries_are_tied_to_the_salt(config):
@@ -204,3 +321,12 @@ def test_a_folder_that_cannot_be_used_is_refused(config, tmp_path):
         Engine(replace(config, disk_cache_dir=str(tmp_path / "file")))
     with pytest.raises(ConfigError, match=r"disk_cache_dir is .*absolute"):
         ServerConfig.from_mapping({"disk_cache_dir": "cache"})
+
+
+def test_the_files_of_release_0_1_0_are_found(tmp_path, monkeypatch):
+    """With random weights an entry is named after the models' paths, and not after their files' times."""
+    monkeypatch.chdir(ROOT)
+    pair = {"model": "tests/data/parity/target", "drafter": "tests/data/parity/drafter"}
+    config = EngineConfig(**pair, load_format="dummy", device="cpu", disk_cache_dir=str(tmp_path))
+    shutil.copytree("tests/data/release-0.1.0/disk-cache", config.disk_cache_folder)
+    assert served(config, [1, 2, 3, 4, 5] * 13, count=1).reuse.from_disk == 64

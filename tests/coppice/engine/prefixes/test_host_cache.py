@@ -1,35 +1,20 @@
 """The prefix cache's host tier, and the places at which a hybrid can resume."""
 
-import random
 import time
 
 import pytest
 import torch
 
-from coppice import ConfigError, Engine, Request, SamplingParams, host_memory
-from coppice.engine.prefixes import cache, lower
+from coppice import Request, SamplingParams
+from coppice.engine.prefixes import cache
 from coppice.engine.prefixes.tier import HALF_LIFE_SECONDS
-from coppice.host_memory import Memory
-from coppice.pair import resolve
-from coppice.steps.moves import Restore, Save, Spot
+from coppice.steps.moves import Location, Restore, Save
 from coppice.workers.offload import lane, mover
 from tests.checkpoints import DEVICE, greedy, random_prompt
 from tests.conversations import ROOM_FOR_FOUR, ask, share_found, take_turns
+from tests.coppice.engine.prefixes.simulated import cached, simulated
 from tests.engines import deltas_of
-from tests.simulator import MIB, Simulator
-
-
-def simulated(model, pages, host_mib, **settings):
-    """A page takes 1 MiB, and a snapshot 2."""
-    size = host_mib if host_mib == "auto" else host_mib / 1024
-    config = model.config(**{"host_cache_gb": size, "tree_nodes": 4, "max_num_batched_tokens": 4096} | settings)
-    return Engine(config, _executor=Simulator(resolve(config), pages, 0, random.Random(0)))
-
-
-def cached(engine, prompt, count=1):
-    return deltas_of(engine, Request("a", prompt, SamplingParams(max_tokens=count, ignore_eos=True)))[0][
-        0
-    ].cached_tokens
+from tests.simulator import next_token
 
 
 def test_twelve_conversations_on_a_cache_for_four_lose_nothing(hybrid):
@@ -109,12 +94,12 @@ def test_streams_go_on_and_short_requests_pass_while_a_prefix_is_restored(hybrid
     cached(engine, long)
     cached(engine, random_prompt(1270, 1))
     simulator = engine._executor
-    simulator.restored = lambda _: None
+    simulator.restores_hang = True
     for name, prompt in (("long", long), ("short", [1, 2])):
         engine.add(Request(name, prompt, SamplingParams(max_tokens=9, ignore_eos=True)))
     meanwhile = [delta for _ in range(20) for delta in engine.step()]
     assert {delta.request_id for delta in meanwhile} == {"short"} and meanwhile[-1].finish_reason
-    del simulator.restored
+    simulator.restores_hang = False
     later = [delta for _ in range(99) for delta in engine.step()]
     assert (later[0].cached_tokens, later[-1].finish_reason, engine.busy) == (640, "length", False)
 
@@ -123,7 +108,7 @@ def test_a_prefix_is_not_searched_for_again_while_it_is_restored(hybrid, monkeyp
     engine, long = simulated(hybrid, 20, 999), random_prompt(641)
     cached(engine, long)
     cached(engine, random_prompt(1270, 1))
-    engine._executor.restored = lambda _: None
+    engine._executor.restores_hang = True
     engine.add(Request("long", long, SamplingParams()))
     engine.step()
     searches = []
@@ -134,14 +119,15 @@ def test_a_prefix_is_not_searched_for_again_while_it_is_restored(hybrid, monkeyp
 @pytest.mark.parametrize("buffer_bytes", [64, 1000, 5000, 2**20])
 def test_entries_come_back_whole_in_pieces_or_in_batches(monkeypatch, buffer_bytes):
     """The tensors are strided, as a cache's are. A page has 1,536 bytes."""
-    for module in (lane, mover):
-        monkeypatch.setattr(module, "BUFFER_BYTES", buffer_bytes)
+    monkeypatch.setattr(lane, "BATCH_BYTES", buffer_bytes)
     pages = [torch.randn(3, 5, 20, 3, 16, device=DEVICE).bfloat16().movedim(2, 0), torch.randn(20, 24, device=DEVICE)]
     slots = [torch.randn(7, 2, 90, device=DEVICE).movedim(1, 0)]
     moving = mover.Mover("rank0", pages, slots, torch.device(DEVICE), None)
-    saved = {f"page {number}": Spot(False, number) for number in range(10)} | {"snapshot": Spot(True, 0)}
-    moving.run([Save(name, spot, to_host=True, to_disk=False) for name, spot in saved.items()])
-    moving.run([Restore(1, {name: Spot(kind, 1 if kind else 19 - number) for name, (kind, number) in saved.items()})])
+    saved = {f"page {number}": Location(False, number) for number in range(10)} | {"snapshot": Location(True, 0)}
+    moving.run([Save(name, location, to_host=True, to_disk=False) for name, location in saved.items()])
+    moving.run(
+        [Restore(1, {name: Location(kind, 1 if kind else 19 - number) for name, (kind, number) in saved.items()})]
+    )
     while (failed := moving.restored(1)) is None:
         time.sleep(0.001)
     assert not failed and all(torch.equal(tensor, tensor.flip(0)) for tensor in (*pages, *slots))
@@ -151,44 +137,35 @@ def test_a_restore_that_hangs_stops_the_engine_and_names_the_setting(hybrid):
     engine, long = simulated(hybrid, 20, 999, step_timeout=0.01), random_prompt(641)
     cached(engine, long)
     cached(engine, random_prompt(1270, 1))
-    engine._executor.restored = lambda _: None
+    engine._executor.restores_hang = True
     with pytest.raises(TimeoutError, match="disk_cache_dir"):
         cached(engine, long)
 
 
-@pytest.mark.parametrize(("taken_by_others", "held"), [(0, 50), (50, 30), (90, 0)])
-def test_auto_takes_half_of_the_container_and_leaves_a_fifth_free(tiny, monkeypatch, taken_by_others, held):
-    host = {}
-    free = lambda: (100 - taken_by_others - len(host)) * MIB  # noqa: E731
-    monkeypatch.setattr(lower, "container_memory", lambda: Memory(100 * MIB, free()))
-    engine = simulated(tiny("llama"), 20, "auto")
-    host = engine._executor.host
-    for seed in range(9):
-        cached(engine, random_prompt(641, seed))
-    assert len(host) == held
-
-
-@pytest.mark.parametrize(
-    ("membership", "files"),
-    [
-        ("0::/a/b", {"a/b/memory.max": "max", "a/memory.max": "1000", "a/memory.current": "700"}),
-        ("0::/", {"memory.max": "1000", "memory.current": "900", "memory.stat": "anon 5\ninactive_file 200\n"}),
-        (
-            "4:memory:/not/mounted\n0::/",
-            {"memory/memory.limit_in_bytes": "1000", "memory/memory.usage_in_bytes": "700"},
-        ),
-    ],
-)
-def test_the_limit_is_that_of_the_container(tmp_path, monkeypatch, membership, files):
-    for name, text in (files | {"membership": membership}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    monkeypatch.setattr(host_memory, "_GROUPS", tmp_path)
-    monkeypatch.setattr(host_memory, "_MEMBERSHIP", tmp_path / "membership")
-    assert host_memory.container_memory() == (1000, 300)
-
-
-@pytest.mark.parametrize("size", [-1, float("nan"), "much", 10**6])
-def test_a_size_that_cannot_be_had_is_refused(hybrid, size):
-    with pytest.raises(ConfigError, match="host_cache_gb"):
-        hybrid.engine(host_cache_gb=size)
+@pytest.mark.parametrize("family", ["hybrid", "llama"])
+@pytest.mark.parametrize("steps", [0, 1, 2, 4, 8, 99])
+def test_nothing_outlives_a_clearing_and_requests_go_on(tiny, tmp_path, family, steps):
+    """It comes while a prefix is restored, while a prompt is read, while answers are written, or after all that."""
+    engine = simulated(tiny(family), 20, 999, disk_cache_dir=str(tmp_path), max_num_batched_tokens=128)
+    simulator, prompts = engine._executor, [random_prompt(641), random_prompt(1270, 1), random_prompt(300, 2)]
+    for prompt in prompts[:2]:
+        cached(engine, prompt)
+    simulator.restores_hang = steps < 4
+    sampling, answers = SamplingParams(max_tokens=70, ignore_eos=True), {"0": [], "2": []}
+    for name in answers:
+        engine.add(Request(name, prompts[int(name)], sampling))
+    deltas = [delta for _ in range(steps) for delta in engine.step()]
+    waiting = set(engine._admitter._waiting)
+    engine._cache.clear()
+    simulator.restores_hang = False
+    later = []
+    while engine.busy:
+        later += engine.step()
+    for delta in deltas + later:
+        answers[delta.request_id] += delta.token_ids
+    for name, answer in answers.items():
+        assert answer == [next_token(prompts[int(name)] + answer[:count]) for count in range(70)]
+    assert not any(delta.cached_tokens for delta in later if delta.request_id in waiting)
+    assert engine.counts()["free_pages"] == 20
+    assert waiting or not (simulator.host or simulator.disk)
+    assert not any(cached(engine, prompt) for name, prompt in enumerate(prompts) if str(name) not in waiting)
