@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -7,6 +8,8 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so before any is imported
 
 from tests import checkpoints
+
+gc.set_threshold(20_000)  # imports make millions of objects, and free none
 
 # The files that take about a minute or more, longest first, so that parallel workers end together.
 SLOWEST = "compiling deployment clients lossless kernels install learning executor replicas smollm2 training doctor"
@@ -31,6 +34,13 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def settled_heap():
+    """Each collection would otherwise spend a second on the objects that torch and transformers made on import."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

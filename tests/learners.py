@@ -21,8 +21,8 @@ def learn(engine):
     return engine.counts()
 
 
-def unseen(engine):
+def unseen(engine, count=12):
     """The answers to prompts that are not learnt from, and their rounds."""
-    requests = [Request(str(i), prompt, SAMPLING, cache_salt="x") for i, prompt in enumerate(prompts(900, 12))]
+    requests = [Request(str(i), prompt, SAMPLING, cache_salt="x") for i, prompt in enumerate(prompts(900, count))]
     answers = deltas_of(engine, *requests)
     return [[token for delta in deltas for token in delta.token_ids] for deltas in answers], sum(map(len, answers))

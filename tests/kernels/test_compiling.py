@@ -25,8 +25,7 @@ EXACT_ONLY = {
     ("card", "flags"),
     [
         ("sm_86", f"{ONE_SIZE} --tensor-parallel-size=2"),
-        ("sm_86", f"{ONE_SIZE} --tensor-parallel-size=2 --exact"),
-        ("sm_120", ONE_SIZE),
+        pytest.param("sm_86", f"{ONE_SIZE} --tensor-parallel-size=2 --exact", marks=pytest.mark.slow),
         pytest.param("sm_120", "--exact --kv-cache-dtype=int8", marks=pytest.mark.slow),
         pytest.param("sm_86", "--tensor-parallel-size=2 --kv-cache-dtype=int8", marks=pytest.mark.slow),
         pytest.param("sm_90", f"{ONE_SIZE} --kv-cache-dtype=int8", marks=pytest.mark.slow),

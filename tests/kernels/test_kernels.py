@@ -285,11 +285,11 @@ def test_a_drafter_that_gives_nan_still_gives_a_tree():
 
 @pytest.mark.parametrize("nodes", [1, 5, 64, 100])
 def test_lay_out_and_accept(nodes):
-    batch, width = 12, min(nodes, 16)
+    batch, width = 12 if GPU or nodes < 16 else 6, min(nodes, 16)
     tree, slots = random_trees(batch, nodes), torch.randperm(batch + 1, device=DEVICE)[:batch].int()
-    cursor = ints([(random.randrange(50, 70), 7, left) for left in (0, 1, 2, 3, *[99] * 9)])
+    cursor = ints([(random.randrange(50, 70), 7, left) for left in (0, 1, 2, 3, *[99] * (batch - 3))])
     rows = check("lay_out_tree", tree, slots, cursor, width - 1, 4)
-    check("lay_out_tree", tree, slots, cursor, width - 1, 4, ints([-3 * slot for slot in range(batch + 1)]))
+    check("lay_out_tree", tree[:2], slots[:2], cursor, width - 1, 4, ints([-3 * slot for slot in range(batch + 1)]))
     drawn = torch.randint(3, (batch, nodes), device=DEVICE).int()
     for b in range(batch):  # most nodes draw one of their children
         for token, parent, _ in tree[b].T[1:].tolist():

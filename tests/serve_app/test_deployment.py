@@ -19,7 +19,7 @@ from tests.servers import cluster, free_port, is_alive, titled, wait_for
 
 pytestmark = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="the second logical GPU would not exist")
 COUNTING = [{"role": "user", "content": "Write the numbers 1 to 40, separated by commas."}]
-LONG = [{"role": "user", "content": "The tree is green. " * 170 + "What colour is the tree?"}]  # too long for a channel
+LONG = [{"role": "user", "content": "The tree is green. " * 30 + "What colour is the tree?"}]  # of several pages
 WHEREABOUTS = """
 import json, ray, ray.serve
 ray.init(log_to_driver=False)

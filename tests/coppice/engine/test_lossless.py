@@ -17,8 +17,12 @@ SHORT = SamplingParams(max_tokens=24)  # for the random drafter, which takes a r
 
 
 @cache
-def expected(oracle):
-    return [greedy(oracle, prompt, COUNT) for prompt in PROMPTS]
+def answer(oracle, number, count):
+    return greedy(oracle, PROMPTS[number], count)
+
+
+def expected(oracle, count=COUNT):
+    return [answer(oracle, number, count) for number in range(len(PROMPTS))]
 
 
 def texts(oracle):
@@ -26,7 +30,7 @@ def texts(oracle):
 
 
 def opening(oracle):
-    return [output[: SHORT.max_tokens] for output in expected(oracle)]
+    return expected(oracle, SHORT.max_tokens)
 
 
 def outputs(engine, sampling=SHORT, concurrency=1):
@@ -72,7 +76,7 @@ def test_paths_deeper_than_fifteen(hybrid, tmp_path):
 @pytest.mark.parametrize("family", ["hybrid", "smollm3", "moe-hybrid", "next-hybrid", "moe", "kimi"])
 def test_logits_on_accepted_paths_match_transformers(tiny, family):
     model = tiny(family)
-    prompt, truth = PROMPTS[-1], expected(model.oracle)[-1]
+    prompt, truth = PROMPTS[-1], answer(model.oracle, len(PROMPTS) - 1, COUNT)
     output, logits, rounds = accepted_logits(model.config(tree_nodes=64, max_num_seqs=1), prompt, truth, COUNT)
     assert (output, rounds) == (truth, [16, 16, 16, 16, 5])
     with torch.no_grad():

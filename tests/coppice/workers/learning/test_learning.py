@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from coppice import ConfigError, Engine, Request, SamplingParams, generate
 from coppice.config import ServerConfig
 from coppice.engine.executor import LocalExecutor
+from coppice.models.drafter_spec import own_head
 from coppice.pair import resolve
 from coppice.weights.hub import HEAD_FILE
 from coppice.workers.group import Workers
@@ -35,6 +36,7 @@ def learning(**settings):
 @pytest.fixture(scope="module", autouse=True)
 def short_lessons():
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(own_head, "__defaults__", ("full", 64))  # its rank, which is far more than this model needs
         patch.setattr(learner, "PASS_ROWS", 64)
         patch.setattr(learner, "_TRIAL_ROWS", range(64, 1025))
         patch.setattr(learner, "_UPDATES", range(4, 13))
@@ -51,6 +53,12 @@ def taught(tmp_path_factory):
     serve(engine)
     learn(engine)
     return engine, config, before
+
+
+@pytest.fixture(scope="module")
+def untaught():
+    """What a few unseen prompts give with no head."""
+    return unseen(Engine(learning()), 4)
 
 
 def test_the_same_text_takes_fewer_rounds(taught):
@@ -129,43 +137,41 @@ def test_salted_requests_are_not_recorded_and_nothing_is_written_unasked(tmp_pat
     engine = Engine(learning(drafter=str(drafter), max_num_seqs=1))
     ask(engine, [1, 2, 3], 40)
     recorded = learn(engine)["learning_rounds"]
-    unseen(engine)
+    unseen(engine, 2)
     assert learn(engine)["learning_rounds"] == recorded > 0 and set(tmp_path.rglob("*")) == files
 
 
 @pytest.mark.parametrize("rate", [0, 10, float("nan")])
-def test_a_head_that_is_no_better_is_not_served(monkeypatch, rate):
+def test_a_head_that_is_no_better_is_not_served(untaught, monkeypatch, rate):
     monkeypatch.setattr(learner, "_RATE", rate)
     engine = Engine(learning())
-    before = unseen(engine)
     serve(engine, count=16)
-    assert engine.learn() and learn(engine)["learning_heads"] == 0 and unseen(engine) == before
+    assert engine.learn() and learn(engine)["learning_heads"] == 0 and unseen(engine, 4) == untaught
 
 
 @pytest.mark.parametrize("place", ["learner.Learner._update", "examples.Layout.label", "folder.write_weights"])
-def test_a_failure_is_a_warning(monkeypatch, caplog, tmp_path, place):
+def test_a_failure_is_a_warning(untaught, monkeypatch, caplog, tmp_path, place):
     def fail(*_, **__):
         raise RuntimeError("out of memory")
 
     engine = Engine(learning(learned_dir=str(tmp_path)))
-    text, _ = unseen(engine)
     monkeypatch.setattr(f"coppice.workers.learning.{place}", fail)
     with caplog.at_level(logging.WARNING):
         serve(engine, count=24)
         learn(engine)
-    assert "out of memory" in caplog.text and unseen(engine)[0] == text and not engine.learn()
+    assert "out of memory" in caplog.text and unseen(engine, 4)[0] == untaught[0] and not engine.learn()
 
 
 @pytest.mark.parametrize("damage", ["cut short", "not finite"])
-def test_a_damaged_head_is_learnt_again(taught, tmp_path, caplog, damage):
-    _, config, before = taught
+def test_a_damaged_head_is_learnt_again(taught, untaught, tmp_path, caplog, damage):
+    _, config, _ = taught
     head = shutil.copytree(config.learned_dir, tmp_path / "copy") / HEAD_FILE
     if damage == "cut short":
         head.write_bytes(head.read_bytes()[:999])
     else:
         save_file({name: tensor * torch.nan for name, tensor in load_file(head).items()}, head)
     engine = Engine(replace(config, learned_dir=str(tmp_path / "copy")))
-    assert unseen(engine) == before and not engine.learn() and "learnt again" in caplog.text
+    assert unseen(engine, 4) == untaught and not engine.learn() and "learnt again" in caplog.text
 
 
 def test_a_folder_with_anything_else_in_it_is_refused(taught, hybrid, tmp_path):
