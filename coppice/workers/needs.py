@@ -60,11 +60,6 @@ def _widest_product(spec: StackSpec) -> int:
     return max(2 * spec.mlp_size, _mixer_outputs(spec) // 2)
 
 
-def _tapped_bytes(pair: Pair, dtype: torch.dtype, rows: int) -> int:
-    """The tapped residual streams, then those side by side, then in the model's dtype."""
-    return rows * len(pair.taps) * pair.target.stack.hidden_size * (2 * _FLOAT + dtype.itemsize)
-
-
 def _feature_bytes(pair: Pair, dtype: torch.dtype, rows: int) -> int:
     return rows * len(pair.taps) * pair.target.stack.hidden_size * dtype.itemsize
 
@@ -83,7 +78,8 @@ def target_step_bytes(pair: Pair, device: torch.device, dtype: torch.dtype, shap
     )
 
     def layers(rows: int) -> int:
-        return _layer_bytes(spec, dtype, rows) + taps * _tapped_bytes(pair, dtype, rows) + _WORKSPACE_BYTES
+        tapped = 2 * _feature_bytes(pair, dtype, rows)  # each tap, and then all side by side
+        return _layer_bytes(spec, dtype, rows) + taps * tapped + _WORKSPACE_BYTES
 
     # A packed product of many rows unpacks its whole matrix. One of few rows keeps partial sums instead.
     unpacked = packed * _widest_product(spec) * spec.hidden_size * dtype.itemsize
