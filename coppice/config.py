@@ -36,7 +36,9 @@ class EngineConfig(Settings):
     drafter_revision: str | None = setting(None, TEXT, "the drafter's")
     hf_overrides: Mapping[str, Any] | None = setting(None, OBJECT, "changes to the model's config.json, such as YaRN")
     speculation: str = setting(
-        "tree", one_of("off", "chain", "tree", "mtp"), "what a round verifies; mtp is a chain from the model's own head"
+        "tree",
+        one_of("off", "chain", "tree", "mtp", "copy"),
+        "what a round verifies; with no drafter, mtp (the model's own head) or else copy (from the request's text)",
     )
     tree_nodes: int | str = setting(
         "auto",

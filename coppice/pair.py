@@ -1,7 +1,8 @@
 """A target and its drafter, checked against each other before any weights are read."""
 
+import logging
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,7 +12,7 @@ from coppice_kernels.layouts import PAGE_SIZE
 from coppice_kernels.orders import RECENT
 
 from .capacity import Capacity, resolve_capacity
-from .config import DEFAULT_MODEL, EngineConfig, ServerConfig
+from .config import EngineConfig, ServerConfig
 from .errors import ConfigError, RequestError
 from .models.decoder import Target
 from .models.dflash import DFlash
@@ -23,12 +24,13 @@ from .models.spec import TargetSpec
 from .models.target_spec import read_target
 from .numerics import Numerics, resolve_numerics
 from .request import SamplingParams
-from .speculation import Speculation, method_of, obstacle_to_learning, resolve_speculation
+from .speculation import Speculation, copies_spec, method_of, obstacle_to_learning, resolve_speculation
 from .vision.spec import VisionSpec, stored_prefix
 from .weights.config_file import ConfigFile
-from .weights.hub import HEAD_FILE, SMALL_FILES, WEIGHT_FILES, commit_of, fetch, is_hub_id, missing_config
+from .weights.hub import HEAD_FILE, INDEX_FILE, SMALL_FILES, WEIGHT_FILES, commit_of, fetch, is_hub_id, missing_config
 from .weights.schemes import Quantisation
 from .weights.sources import Checkpoint, RandomWeights, Shrinking, Weights
+from .weights.tensor_files import TensorFiles
 
 BUNDLED_DRAFTER = Path(__file__).parent / "drafters" / "smollm2-135m-instruct"
 _SAMPLING_DEFAULTS = (
@@ -40,6 +42,7 @@ _SAMPLING_DEFAULTS = (
     "frequency_penalty",
     "repetition_penalty",
 )
+log = logging.getLogger(__name__)
 Config = TypeVar("Config", bound=EngineConfig)
 Spec = TypeVar("Spec", TargetSpec, DrafterSpec)
 
@@ -132,6 +135,10 @@ def _folder(setting: str, name: str) -> Path:
 
 
 def _drafter(config: EngineConfig, target: TargetSpec) -> DrafterSpec:
+    if method_of(config).copies_alone:
+        if config.copy_drafts is False:
+            raise ConfigError("speculation is copy and copy_drafts is false; leave one of them out")
+        return copies_spec(target)
     if method_of(config).mtp:
         if not target.has_mtp:
             raise ConfigError(
@@ -140,27 +147,61 @@ def _drafter(config: EngineConfig, target: TargetSpec) -> DrafterSpec:
             )
         return mtp_spec(target)
     drafter = read_drafter(_folder("drafter", config.drafter_source) if config.drafter_source else BUNDLED_DRAFTER)
-    problem = misfit(drafter, target)
-    if problem and config.drafter:
+    if problem := misfit(drafter, target):
         raise ConfigError(
             f"drafter {config.drafter} does not fit {config.model}: {problem}; use a drafter trained for this target"
-        )
-    if problem:
-        raise ConfigError(
-            f"drafter is not set, and the bundled one is for {DEFAULT_MODEL}, not {config.model}: {problem}; "
-            "give a drafter, make one with `coppice train`, or set speculation to off"
         )
     return drafter
 
 
+def _stores_mtp_head(config: EngineConfig) -> bool:
+    """Many quantised releases drop the head, and leave its field in their config."""
+    folder = _folder("model", config.model_source)
+    if config.load_format == "dummy":
+        return True
+    if (folder / INDEX_FILE).exists():
+        names = list(ConfigFile(folder / INDEX_FILE).section("weight_map").values)
+    else:
+        folder = fetch("model", config.model_source, WEIGHT_FILES)
+        names = TensorFiles(folder, headers_only=True).names() if any(folder.glob("*.safetensors")) else []
+    return any("mtp.fc." in name for name in names)
+
+
+@cache
+def _advise_a_drafter(model: str, drafts: str) -> None:
+    """Once, though settings are resolved many times."""
+    log.warning(
+        "drafter is not set, so %s drafts with %s. A DFlash drafter would be faster: set drafter to a released one, "
+        "or make one with `coppice train`",
+        model,
+        drafts,
+    )
+
+
+def _speculation_with_no_drafter(config: EngineConfig) -> str:
+    """The bundled drafter if it fits, or else the best that the model can do alone."""
+    target = read_target(_folder("model", config.model_source), config.hf_overrides)
+    if not misfit(read_drafter(BUNDLED_DRAFTER), target):
+        return config.speculation
+    if target.has_mtp and _stores_mtp_head(config):
+        _advise_a_drafter(config.model, "its own MTP head")
+        return "mtp"
+    _advise_a_drafter(config.model, "nothing" if config.copy_drafts is False else "copies from each request's text")
+    return "off" if config.copy_drafts is False else "copy"
+
+
 def pinned(config: Config) -> Config:
-    """With each revision replaced by its commit, so that every actor, replica and restart loads the same files."""
+    """With each revision replaced by its commit, and speculation settled, so that every process loads the same."""
     for field, name in (("revision", config.model), ("drafter_revision", config.drafter)):
         if getattr(config, field) and not (name and is_hub_id(name)):
             raise ConfigError(f"{field} is for a hub id, and {name or 'the bundled drafter'} is a folder; leave it out")
     config = replace(config, revision=commit_of("model", config.model_source))
     if config.drafter_source and method_of(config).dflash:
         config = replace(config, drafter_revision=commit_of("drafter", config.drafter_source))
+    if not config.drafter and method_of(config).dflash:
+        config = replace(config, speculation=_speculation_with_no_drafter(config))
+    if method_of(config).copies_alone:  # an actor would cost a hop in each round, and perhaps a GPU
+        config = replace(config, placement="fused")
     return config
 
 
@@ -173,8 +214,9 @@ def resolve(config: EngineConfig) -> Pair:
             f"max_model_len is {config.max_model_len} and the model's limit (max_position_embeddings) is "
             f"{target.max_positions}; lower it, or add YaRN with hf_overrides"
         )
+    config = pinned(config)
     drafter = _drafter(config, target) if method_of(config).drafts else None
-    pair = Pair(config, target, drafter).with_config(pinned(config))
+    pair = Pair(config, target, drafter).with_config(config)
     for name in ("learn", "learned_dir"):
         if getattr(config, name) and (obstacle := obstacle_to_learning(config, target, drafter)):
             raise ConfigError(f"{name} is set, but {obstacle}; leave {name} out")
@@ -207,7 +249,7 @@ def check_weights(pair: Pair) -> None:
     Target(pair.target_weights(meta, torch.bfloat16), pair.target, Ranks())
     if pair.drafter and pair.speculation.method.mtp:
         Mtp(pair.drafter_weights(meta, torch.bfloat16), pair.drafter.stack)
-    elif pair.drafter:
+    elif pair.drafter and pair.speculation.method.dflash:
         DFlash(pair.drafter_weights(meta, torch.bfloat16), pair.drafter)
         if pair.drafter.head and pair.drafter.head.kind == "parent":
             ParentHead(pair.head_weights(meta, torch.bfloat16), pair.drafter, pair.drafter.head)

@@ -16,11 +16,12 @@ class Method(NamedTuple):
     auto_nodes: tuple[int, ...]  # the tree sizes that `tree_nodes: auto` picks from
     dflash: bool = False  # drafts come from a drafter with a checkpoint of its own
     mtp: bool = False  # or from the target's own MTP head
+    copies_alone: bool = False  # or only from the request's own text
     branches: bool = False  # a node may have several children
 
     @property
     def drafts(self) -> bool:
-        return self.dflash or self.mtp
+        return self.dflash or self.mtp or self.copies_alone
 
 
 _METHODS = {
@@ -29,6 +30,7 @@ _METHODS = {
     # On a slow link between ranks, every node has a cost.
     "tree": Method((1, 4, 8, 16, 24, 32, 48, 64, 128), dflash=True, branches=True),
     "mtp": Method((1, 2, 4, 6, 8), mtp=True),
+    "copy": Method((1, 4, 8, 16, 32), copies_alone=True),
 }
 
 
@@ -55,12 +57,18 @@ def resolve_speculation(config: EngineConfig, target: TargetSpec, drafter: Draft
         return Speculation(method)
     sizes = (config.tree_nodes,) if isinstance(config.tree_nodes, int) else method.auto_nodes
     # Unless the setting says, a size that is fixed keeps the drafter's own tree.
-    copies = len(sizes) > 1 if config.copy_drafts is None else config.copy_drafts
+    copies = method.copies_alone or (len(sizes) > 1 if config.copy_drafts is None else config.copy_drafts)
     # A copy may run past the drafter's block, unless it must be the drafter's one chain.
     deepest = max(drafter.depths, _LONGEST_COPY) if copies and method.branches else drafter.depths
     if not method.branches:
         sizes = tuple(sorted({min(nodes, deepest + 1) for nodes in sizes}))
     return Speculation(method, sizes, deepest, copies, _learned_head(config, target, drafter))
+
+
+def copies_spec(target: TargetSpec) -> DrafterSpec:
+    """A drafter with no layers and no taps."""
+    stack = replace(target.stack, layers=(), delta=None, experts=None)
+    return DrafterSpec(stack, (), None, _LONGEST_COPY, 0, stack.vocab_size, from_anchor=True)
 
 
 def obstacle_to_learning(config: EngineConfig, target: TargetSpec, drafter: DrafterSpec | None) -> str | None:

@@ -82,7 +82,7 @@ def engine_on_ray(config: EngineConfig) -> Iterator[Engine]:
         from actors.executor import RayExecutor
         from actors.placement import most_node_gpus, place
 
-        placement = place(config, most_node_gpus())
+        placement = place(pair.config, most_node_gpus())
         yield Engine(config, _executor=RayExecutor(pair, placement, ray.util.placement_group(placement.bundles)))
 
 

@@ -88,7 +88,7 @@ def weight_bytes(workers: Workers, plan: StepPlan) -> int:
         hook.remove()
     passes = plan.nodes - 1 if target.pair.speculation.method.mtp else 1
     drafting = 0
-    if drafter:
+    if drafter and not target.pair.speculation.method.copies_alone:
         head = drafter.vocabulary.head
         head_bytes = head.read_bytes(drafter.spec.depths) if isinstance(head, CheapHead) else _bytes(head)
         drafting = passes * (_bytes(drafter.model) + head_bytes)

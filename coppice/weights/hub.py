@@ -19,9 +19,9 @@ from ..errors import ConfigError
 from .config_file import ConfigFile
 
 _TOKENIZER_FILES = ("*token*.json", "*token*.model", "vocab.*", "merges.txt", "chat_template*", "*.jinja")
-SMALL_FILES = ("*config.json", *_TOKENIZER_FILES, "mask_embedding.pt")
 HEAD_FILE = "head/model.safetensors"  # in a folder of its own, where other servers do not look
 INDEX_FILE = "model.safetensors.index.json"
+SMALL_FILES = ("*config.json", *_TOKENIZER_FILES, INDEX_FILE, "mask_embedding.pt")
 WEIGHT_FILES = ("model*.safetensors", INDEX_FILE, HEAD_FILE)  # where there is an index, it names the files instead
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS)
 _MOVE_CACHE = "set HF_HOME to a folder on another disk"
@@ -124,7 +124,6 @@ class _Repository:
         return Path(self._snapshot(patterns, tqdm_class=None if sys.stderr.isatty() else _logged_bar()))
 
     def _weight_files(self, folder: Path) -> tuple[str, ...]:
-        self._snapshot((INDEX_FILE,))
         if (folder / INDEX_FILE).exists():
             shards = map(glob.escape, self._shards(folder / INDEX_FILE))
             return *shards, "model.safetensors", HEAD_FILE  # that one file goes before an index

@@ -84,6 +84,8 @@ def forecast(pair: Pair) -> Forecast:
     drafter = load_drafter(pair, _META, target.model.vocabulary if fused and size == 1 else None)
     modules = [value for value in vars(drafter).values() if isinstance(value, torch.nn.Module)]
     loading = 3 * head_bytes  # the embedding, the head, and its codes before they are packed
+    if pair.speculation.method.copies_alone:
+        loading = head_bytes // size
     if fused:
         weights = _weight_bytes(target.model, *modules) + target.images.weight_bytes
         first = _usage([target, drafter], weights, nccl, loading)

@@ -76,7 +76,8 @@ class TargetWorker(Worker):
         self.name = f"rank{ranks.rank}"
         self.images = ImageEncoder(pair, device, self.dtype, ranks)
         self._shifts = self.integers(self.slot_count)  # of each slot's rotary positions, after all of its images
-        self._taps = pair.taps if ranks.rank == 0 else ()  # only rank 0 feeds the drafter
+        self._feeds_drafter = ranks.rank == 0 and pair.drafter is not None
+        self._taps = pair.taps if self._feeds_drafter else ()
         self._sampler = Sampler(ranks, pair.target.stack.vocab_size, self.slot_count, self.round_rows, device)
         self._scorer = PromptScorer(self.ops, self.model.vocabulary, self._sampler)
         self._constraints = Constraints(pair)
@@ -102,7 +103,8 @@ class TargetWorker(Worker):
 
     def step_bytes(self) -> StepBytes:
         steps = target_step_bytes(self.pair, self.device, self.dtype, self.shapes, self.ranks)
-        features = bool(self._taps) * (self.feature_rows + self.round_rows) * self.feature_width * torch.int32.itemsize
+        rows = self._feeds_drafter * (self.feature_rows + self.round_rows)
+        features = rows * self.feature_width * torch.int32.itemsize
         return steps._replace(eager=steps.eager + self.images.working_bytes, kept=steps.kept + features)
 
     def memory(self) -> MemoryReport:
@@ -115,7 +117,7 @@ class TargetWorker(Worker):
         super().allocate(size)
         # Features for each row of a step, and for each row of its trees' accepted paths.
         self._features, self._path_features = (
-            torch.empty(rows if self._taps else 0, self.feature_width, dtype=torch.int32, device=self.device)
+            torch.empty(rows if self._feeds_drafter else 0, self.feature_width, dtype=torch.int32, device=self.device)
             for rows in (self.feature_rows, self.round_rows)
         )
         if self.device.type == "cuda":
@@ -195,7 +197,7 @@ class TargetWorker(Worker):
             result = self._constraints.advance_after(constraints, result)
         if stop:
             result = timed(result, stop())
-        return result, self._committed_features(len(slots), plan.nodes, rows) if self._taps else None
+        return result, self._committed_features(len(slots), plan.nodes, rows) if self._feeds_drafter else None
 
     def _admit(self, admissions: tuple[Admission, ...]) -> None:
         if not admissions:
@@ -307,7 +309,7 @@ class TargetWorker(Worker):
             emitted = accepted.places[PLACE.LOCATION].view(-1, width) > NOWHERE
             self._sampler.count(slots, accepted.report[:, REPORT.tokens(width)], emitted)
             logprobs = logprobs.index_select(0, path).unflatten(0, (-1, width))
-        if self._taps:
+        if self._feeds_drafter:
             features = torch.index_select(self._features[: len(hidden)], 0, path, out=self._path_features[: len(path)])
             features[:, PLACE.ALL] = accepted.places.T
         return _Drawn(accepted.report, logprobs)

@@ -16,6 +16,8 @@ def _drafter(pair: Pair, device: torch.device) -> str:
     config = pair.config
     if not pair.speculation.method.drafts:
         return "none"
+    if pair.speculation.method.copies_alone:
+        return f"none, so drafts are copies from each request's own text; tree_nodes {config.tree_nodes}"
     name = "the model's MTP head" if pair.speculation.method.mtp else config.drafter_source or "the bundled one"
     quantised_to = pair.numerics.drafter_format(device, choose_dtype(config, device))
     if pair.drafter and not pair.drafter.quantisation and quantised_to != "none":

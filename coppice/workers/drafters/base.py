@@ -39,10 +39,7 @@ class DrafterWorker(Worker):
         self.spec = pair.drafter
         self.head_in_use = self.spec.head
         self._progress = Learning()
-        self.vocabulary = self._load_vocabulary(vocabulary)
-        has_own_embedding = vocabulary is None and not pair.target.tied
-        if has_own_embedding and pair.config.tensor_parallel_size > 1:
-            self.vocabulary.move_embedding_to_host()  # rank 0's card is the fullest
+        self._take_vocabulary(vocabulary)
 
         # What the drafter is fed: for each sequence, a chain of mask tokens. Its root stands for the anchor.
         depths = torch.arange(self.spec.block_size, dtype=torch.int32, device=device)
@@ -65,13 +62,17 @@ class DrafterWorker(Worker):
         self._last_span: Span | None = None  # of the step before
         self._drafts = Graphs(self._draft_sized, device)
 
-    def _load_vocabulary(self, shared: Vocabulary | None) -> Vocabulary:
+    def _take_vocabulary(self, shared: Vocabulary | None) -> None:
         """A quantised drafter guesses through a cheap copy of the target's head."""
         pair = self.pair
         weights = pair.target_weights(self.device, self.dtype, serving=True)
         if pair.numerics.drafter_format(self.device, self.dtype) != "none":
-            return Vocabulary.with_cheap_head(weights, pair.target, shared)
-        return shared or Vocabulary.read(weights, pair.target, Ranks())
+            self.vocabulary = Vocabulary.with_cheap_head(weights, pair.target, shared)
+        else:
+            self.vocabulary = shared or Vocabulary.read(weights, pair.target, Ranks())
+        has_own_embedding = shared is None and not pair.target.tied
+        if has_own_embedding and pair.config.tensor_parallel_size > 1:
+            self.vocabulary.move_embedding_to_host()  # rank 0's card is the fullest
 
     @property
     def round_rows(self) -> int:

@@ -71,7 +71,7 @@ def test_a_bare_drafter_file(hybrid, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"drafter": None}, "drafter is not set.*speculation to off"),
+        ({"speculation": "copy", "copy_drafts": False}, "speculation is copy and copy_drafts is false"),
         ({"model": "./absent"}, "no such folder"),
         ({"tree_nodes": 0}, "tree_nodes is 0; it must be a whole number from 1 to 256, or auto"),
         ({"tensor_parallel_size": 3}, "tensor_parallel_size is 3.*these do: 1, 2, 4$"),
