@@ -3,11 +3,11 @@
 import argparse
 import logging
 from collections.abc import Iterator
-from dataclasses import fields, replace
+from dataclasses import asdict, fields, replace
 from functools import cache
 from pathlib import Path
 
-from ..config import EngineConfig
+from ..config import EngineConfig, ServerConfig
 from ..doctor.drafters import bare_weights, check_drafter, repair
 from ..doctor.findings import GIB, Finding
 from ..doctor.host import Host, check_host, this_host
@@ -19,7 +19,9 @@ from ..link.processes import visible_gpus
 from ..pair import Pair, check_weights, resolve
 from ..speculation import method_of
 from ..text.prompts import read_prompts
-from ..text.tokenizer import Tokenizer
+from ..text.tokenizer import Tokenizer, has_tokenizer
+from ..weights.hub import is_hub_id
+from ..weights.tensor_files import weight_files
 
 log = logging.getLogger(__name__)
 
@@ -58,9 +60,31 @@ def _planned(host: Host, gpus: str | None) -> Host:
     return host._replace(gpus=sizes, unlinked=None, gpu_problem=None)
 
 
+def _check_model(pair: Pair, *, may_lack_files: bool) -> Finding:
+    """What `serve` checks before it downloads the weights."""
+    from serve_app.cluster.preflight import check_settings
+
+    config = pair.config
+    absence = None
+    try:
+        if has_tokenizer(config.model_source):
+            check_settings(config if isinstance(config, ServerConfig) else ServerConfig(**asdict(config)))
+        else:
+            absence = f"{config.model} has no tokenizer; copy its files there from the model's release"
+    except ConfigError as error:
+        return Finding("problem", "model", str(error))
+    if not absence and config.load_format != "dummy" and not is_hub_id(config.model):
+        try:
+            weight_files(pair.folder("model"))
+        except ConfigError as error:
+            absence = str(error)
+    if absence:
+        return Finding("warning" if may_lack_files else "problem", "model", f"it cannot be served yet: {absence}")
+    return Finding("ok", "model", f"{config.model} can be deployed with speculation {config.speculation}")
+
+
 def _check_set_up(pair: Pair, host: Host, size_given: bool, *, has_the_gpus: bool) -> Iterator[Finding]:
     config = pair.config
-    yield Finding("ok", "model", f"{config.model} can be deployed with speculation {config.speculation}")
     if config.device == "cpu" or not host.gpus:
         yield from check_host(host, config)
         yield from check_vision(pair, on_gpu=False)
@@ -101,7 +125,7 @@ def _examine(config: EngineConfig, flags: argparse.Namespace, size_given: bool) 
     pair = resolve(config.without_speculation() if bare else config)
     asked_to_measure = "drafter" in flags if flags.measure is None else flags.measure
     measure = flags.write or asked_to_measure
-    drafts = method_of(config).dflash and config.load_format != "dummy"
+    drafts = method_of(config if bare else pair.config).dflash and config.load_format != "dummy"
     if flags.write and not drafts:
         raise ConfigError("--write measures a drafter's weights; leave out --speculation and --load-format")
     tokenizer = cache(lambda: Tokenizer(config.model_source, config.own_template))
@@ -111,6 +135,8 @@ def _examine(config: EngineConfig, flags: argparse.Namespace, size_given: bool) 
         return
     if not (measure and drafts):
         check_weights_on_hand(pair)
+    # A plan for other cards takes only config.json, and a drafter can be measured on token ids.
+    yield _check_model(pair, may_lack_files=flags.gpus is not None or bool(measure and prompts))
     yield from _check_set_up(pair, _planned(host, flags.gpus), size_given, has_the_gpus=flags.gpus is None)
     if measure and drafts:
         check_weights(pair)

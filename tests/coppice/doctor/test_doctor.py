@@ -19,7 +19,7 @@ from coppice.models.spec import LayerSpec
 from coppice.models.target_spec import read_target
 from coppice.pair import BUNDLED_DRAFTER
 from coppice.weights.config_file import ConfigFile
-from tests.checkpoints import PRESETS, SMOL, random_prompt
+from tests.checkpoints import PARITY, PRESETS, SMOL, random_prompt
 from tests.parity import write_prompts
 from tests.quantised import edited
 
@@ -200,6 +200,24 @@ def test_the_first_guess_for_the_27b_is_its_release(tmp_path):
 def test_memory_is_forecast_without_weights(capsys, flags, status, message):
     found, report = doctor(capsys, f"{THE_27B} {flags}")
     assert found == status and message in report
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("tokenizer.json", None, "has no tokenizer"),
+        ("tokenizer.json", '{"model": ', "tokenizer"),
+        ("tokenizer_config.json", '{"chat_template": "{% if %}"}', "template"),
+        ("generation_config.json", '{"top_k": "20"}', "top_k is '20'"),
+        ("model.safetensors", None, "has no .safetensors file"),
+    ],
+)
+def test_what_would_stop_a_server_is_a_problem(capsys, tmp_path, name, text, message):
+    folder = edited(PARITY / "target", tmp_path / "m")
+    assert "can be deployed" in doctor(capsys, f"--model {folder} --device cpu")[1]
+    (folder / name).write_text(text) if text else (folder / name).unlink()
+    status, report = doctor(capsys, f"--model {folder} --device cpu")
+    assert status and message in report and "can be deployed" not in report
 
 
 def test_a_cramped_container_is_reported():
