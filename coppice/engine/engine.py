@@ -146,6 +146,7 @@ class Engine:
         while len(self._in_flight) <= self._executor.lookahead and (step := self._scheduler.plan()):
             self._timekeeper.submitted()
             self._in_flight.append((step, self._executor.submit(step.plan)))
+            self._scheduler.submitted(step)
             if step.plan.spans:
                 self._round_ended = None  # launching a prefill holds up the host, which would spoil a round's time
 

@@ -51,13 +51,16 @@ class Scheduler:
         moves = self._cache.take_moves()
         if not (step.segments or moves):
             return None
-        for segment, owner in zip(step.segments, step.owners, strict=True):
-            if owner and isinstance(segment, Span):
-                self._cache.keep(owner.lease, owner.prefilled)
         rows = sum(len(segment.tokens) if isinstance(segment, Span) else segment.nodes for segment in step.segments)
         unpadded = self._costs.sooner_unpadded(rows)
         plan = StepPlan(tuple(step.segments), tuple(step.admissions), tuple(step.new_pages), moves, unpadded)
         return ScheduledStep(plan, step.owners)
+
+    def submitted(self, step: ScheduledStep) -> None:
+        """Call this before all else. It goes through whole prompts, so it is done while the device is at work."""
+        for segment, owner in zip(step.plan.segments, step.owners, strict=True):
+            if owner and isinstance(segment, Span):
+                self._cache.keep(owner.lease, owner.prefilled)
 
     def _fill(self, step: Filling) -> None:
         """Trees ride with spans where they can. Otherwise prefills and rounds take turns."""

@@ -10,11 +10,11 @@ from ...pair import Pair
 from ...request import Request
 from ...steps.moves import Move, Snapshot
 from ...workers.offload.storage import Storage
-from .keys import Entry, Keys
+from .keys import Entry, Keys, RecentPrompts
 from .lower import LowerTiers
 from .pages import Pages, Snapshots
 from .restorer import Restorer
-from .search import Hit, search
+from .search import Hit, Holdings, search
 from .tier import Tier, worth
 
 SNAPSHOT_INTERVAL = 4096  # tokens; an edit in a hybrid's history costs at most this much of what comes before it
@@ -34,6 +34,7 @@ class Lease:
     generation: int  # how often the cache had been cleared; after the next time, it leaves nothing there
     cuts: list[int] = field(default_factory=list)  # positions where recurrent state is still to be saved, falling
     offered: int = 0  # the pages that the lower tiers have been offered
+    to_revalue: int = 0  # the tokens that were found; raising their worth waits until its first step is under way
 
 
 class PrefixCache:
@@ -45,7 +46,11 @@ class PrefixCache:
         self.pages = Pages(pages)
         self._snapshots = Snapshots(pair.capacity.snapshot_slots)
         self._lower = LowerTiers(storage)
+        self._on_device = Holdings(self.pages.by_entry, self._snapshots.by_entry)
+        self._in_memory = Holdings(*self._on_device.tiers, self._lower.host.sizes)
+        self._anywhere = Holdings(*self._in_memory.tiers, self._lower.disk.sizes)
         self.restorer = Restorer(self.pages, self._snapshots, self._lower, pair.config.step_timeout)
+        self._recent = RecentPrompts()
         self._generation = 0
         self._next_look = 0.0  # at the free memory
 
@@ -80,6 +85,7 @@ class PrefixCache:
     def clear(self) -> None:
         """Empty every tier, the files of other models included. Running sequences go on with their pages."""
         self._generation += 1
+        self._recent.clear()
         self.pages.withdraw_all()
         for entry in list(self._snapshots.by_entry):
             self._snapshots.forget(entry)
@@ -87,7 +93,10 @@ class PrefixCache:
         self.restorer.disown()
 
     def keys(self, tokens: list[int], request: Request) -> Keys:
-        return Keys(tokens, self._identity, request.tenant, request.cache_salt, request.images)
+        keys = Keys(tokens, self._identity, request.tenant, request.cache_salt, request.images)
+        if self._enabled:
+            keys.start_from(self._recent)
+        return keys
 
     def look_up(self, keys: Keys, length: int) -> Hit:
         """The best hit within `length` tokens, from all tiers together."""
@@ -95,13 +104,14 @@ class PrefixCache:
 
     def reach(self, keys: Keys, length: int) -> tuple[int, int, int]:
         """The tokens that a hit would have from the device alone, with host memory, and with the disk as well."""
-        tests = (self._on_device, self._in_memory, self._anywhere)
-        device, memory, anywhere = (search(keys, length, has, self._recurrent).tokens for has in tests)
+        reaches = (self._on_device, self._in_memory, self._anywhere)
+        device, memory, anywhere = (search(keys, length, held, self._recurrent).tokens for held in reaches)
         return min(device, memory, anywhere), min(memory, anywhere), anywhere
 
     def is_ready(self, hit: Hit) -> bool:
         """Whether it can be used with no restore. A tail is written on, so it must not be held by one either."""
-        return all(map(self._on_device, hit.entries)) and not (hit.ends_in_tail and self.pages.in_use(hit.pages[-1:]))
+        tail_is_held = hit.ends_in_tail and self.pages.in_use(hit.pages[-1:])
+        return self._on_device.first_missing(hit.entries) is None and not tail_is_held
 
     def pages_needed(self, hit: Hit, length: int) -> int:
         """Of the free ones."""
@@ -126,7 +136,7 @@ class PrefixCache:
         lease = Lease(keys, pages, snapshot_slot, worth(length, time.time()), tiers, resume_points, self._generation)
         if self._recurrent:
             lease.cuts = self._cuts(lease, hit, length)
-        self._revalue(lease, hit.matched * PAGE_SIZE)
+        lease.to_revalue = hit.matched * PAGE_SIZE
         return lease
 
     def _cuts(self, lease: Lease, hit: Hit, length: int) -> list[int]:
@@ -158,6 +168,9 @@ class PrefixCache:
 
     def keep(self, lease: Lease, length: int) -> None:
         """Offer the first `length` tokens for reuse. The step that computes them must have taken its moves already."""
+        if lease.to_revalue:
+            self._revalue(lease, lease.to_revalue)
+            lease.to_revalue = 0
         if self._enabled and lease.generation == self._generation:
             self._keep(lease, lease.keys.upto(length), length)
 
@@ -189,7 +202,7 @@ class PrefixCache:
     def _keep_answer(self, lease: Lease, length: int, slot: int) -> None:
         """Keep the state at the end of an answer, unless there is a snapshot at the start of its last page."""
         entries = lease.keys.upto(length - 1)
-        last_snapshot = next((entry.tokens for entry in reversed(entries) if self._anywhere(entry.snapshot)), 0)
+        last_snapshot = next((entry.tokens for entry in reversed(entries) if entry.snapshot in self._anywhere), 0)
         if length - last_snapshot < PAGE_SIZE or (snapshot_slot := self._snapshots.take()) is None:
             return
         self._keep(lease, entries, length)
@@ -223,12 +236,3 @@ class PrefixCache:
                     saved = SNAPSHOT_INTERVAL if entry.tokens % SNAPSHOT_INTERVAL == 0 else entry.tokens - previous
                     tier.set_worth(entry, worth(saved, now))
                 previous = entry.tokens
-
-    def _on_device(self, entry: Entry) -> bool:
-        return entry in (self._snapshots if entry.is_snapshot else self.pages).by_entry
-
-    def _in_memory(self, entry: Entry) -> bool:
-        return entry in self._lower.host.sizes or self._on_device(entry)
-
-    def _anywhere(self, entry: Entry) -> bool:
-        return self._in_memory(entry) or entry in self._lower.disk.sizes

@@ -1,15 +1,21 @@
 """Naming what the cache holds after the tokens that it was computed from."""
 
 import hashlib
-from array import array
+import struct
+from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from coppice_kernels.layouts import PAGE_SIZE
 
 from ...vision.places import Image
 
 KEY_BYTES = 20
+_INTEGER = struct.Struct("i")
+_RECENT_PROMPTS = 32
+_PAGE_BYTES = PAGE_SIZE * _INTEGER.size
 
 
 class Entry(NamedTuple):
@@ -33,6 +39,33 @@ def _hash(content: bytes) -> bytes:
     return hashlib.sha256(content).digest()[:KEY_BYTES]
 
 
+def _packed(tokens: Sequence[int]) -> bytes:
+    return struct.pack(f"{len(tokens)}i", *tokens)
+
+
+class _Prompt(NamedTuple):
+    """All that its pages' keys depend on."""
+
+    root: bytes
+    tokens: np.ndarray
+    images: set[tuple[int, bytes]]  # each one's start and digest
+
+    def shared_pages(self, other: "_Prompt") -> int:
+        if self.root != other.root:
+            return 0
+        length = min(len(self.tokens), len(other.tokens))
+        differs = self.tokens[:length] != other.tokens[:length]
+        parting = int(differs.argmax()) if differs.any() else length
+        return min((parting, *(start for start, _ in self.images ^ other.images))) // PAGE_SIZE
+
+
+class RecentPrompts(deque[tuple[_Prompt, list[Entry]]]):
+    """With their pages' entries. Comparing a turn with the one before is many times quicker than hashing it again."""
+
+    def __init__(self) -> None:
+        super().__init__(maxlen=_RECENT_PROMPTS)
+
+
 class Keys:
     """The entries for the pages of a growing token list.
 
@@ -53,23 +86,43 @@ class Keys:
         self._pages: list[Entry] = []
         self._tails: dict[int, Entry] = {}  # by length
 
+    def start_from(self, recent: RecentPrompts) -> None:
+        """Take the entries of the prompt that shares most pages with this one, which then joins the `recent`."""
+        images = {(image.start, image.digest) for image in self._images}
+        prompt = _Prompt(self._root, np.frombuffer(_packed(self._tokens), np.int32), images)
+        self._pages = max((pages[: prompt.shared_pages(other)] for other, pages in recent), key=len, default=[])
+        recent.append((prompt, self._pages))  # the list grows as more is hashed
+
     def upto(self, length: int) -> list[Entry]:
         """The whole pages within `length` tokens."""
-        for page in range(len(self._pages), length // PAGE_SIZE):
-            self._pages.append(self._entry(b"page", page, (page + 1) * PAGE_SIZE))
+        end = length // PAGE_SIZE * PAGE_SIZE
+        if len(self._pages) * PAGE_SIZE < end:
+            self._pages += self._entries(b"page", len(self._pages), end)
         return self._pages[: length // PAGE_SIZE]
 
     def tail(self, length: int) -> Entry:
         """The last 1 to 64 of `length` tokens, where a hybrid's answer ended. It is never the same as a whole page."""
         if length not in self._tails:
-            self._tails[length] = self._entry(b"tail", len(self.upto(length - 1)), length)
+            page = (length - 1) // PAGE_SIZE
+            if len(self._pages) < page:
+                self.upto(length - 1)
+            (self._tails[length],) = self._entries(b"tail", page, length)
         return self._tails[length]
 
-    def _entry(self, kind: bytes, page: int, end: int) -> Entry:
-        start = page * PAGE_SIZE
-        parent = self._pages[page - 1].key if page else self._root
-        content = array("i", [end, *self._tokens[start:end]]).tobytes()
+    def _entries(self, kind: bytes, first_page: int, length: int) -> list[Entry]:
+        """From that page on, to `length` tokens."""
+        first = first_page * PAGE_SIZE
+        tokens = _packed(self._tokens[first:length])
+        images: dict[int, bytes] = {}  # by the page in which they begin
         for image in self._images:
-            if start <= image.start < end:
-                content += image.digest + array("i", [image.start]).tobytes()
-        return Entry(end, _hash(kind + parent + content), parent)
+            if image.start < length:
+                page = image.start // PAGE_SIZE
+                images[page] = images.get(page, b"") + image.digest + _INTEGER.pack(image.start)
+        parent = self._pages[first_page - 1].key if first_page else self._root
+        entries = []
+        for page, at in enumerate(range(0, len(tokens), _PAGE_BYTES), first_page):
+            end = min((page + 1) * PAGE_SIZE, length)
+            key = _hash(kind + parent + _INTEGER.pack(end) + tokens[at : at + _PAGE_BYTES] + images.get(page, b""))
+            entries.append(Entry(end, key, parent))
+            parent = key
+        return entries

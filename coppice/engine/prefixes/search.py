@@ -1,6 +1,7 @@
 """The longest prefix of a prompt that needs no prefill."""
 
-from collections.abc import Callable
+from collections.abc import Container, Iterable
+from itertools import filterfalse
 from typing import NamedTuple
 
 from coppice_kernels.layouts import PAGE_SIZE
@@ -23,18 +24,35 @@ class Hit(NamedTuple):
         return [*self.pages, self.snapshot] if self.snapshot else self.pages
 
 
-def search(keys: Keys, length: int, has: Callable[[Entry], bool], recurrent: bool) -> Hit:
+class Holdings:
+    """A view of all that some tiers hold."""
+
+    def __init__(self, *tiers: Container[Entry]) -> None:
+        self.tiers = tiers
+
+    def __contains__(self, entry: Entry) -> bool:
+        return self.first_missing((entry,)) is None
+
+    def first_missing(self, entries: Iterable[Entry]) -> Entry | None:
+        """No line of Python runs for an entry that is there, of which a long conversation has a thousand."""
+        for tier in self.tiers:
+            entries = filterfalse(tier.__contains__, entries)
+        return next(iter(entries), None)
+
+
+def search(keys: Keys, length: int, held: Holdings, recurrent: bool) -> Hit:
     """Within the first `length` tokens. A model with `recurrent` state can resume only from a snapshot."""
     pages = keys.upto(length)
-    matched = next((number for number, entry in enumerate(pages) if not has(entry)), len(pages))
+    missing = held.first_missing(pages)
+    matched = missing.tokens // PAGE_SIZE - 1 if missing else len(pages)
     if not recurrent:
         return Hit(pages[:matched], None, matched)
 
-    usable = next((count for count in range(matched, 0, -1) if has(pages[count - 1].snapshot)), 0)
+    usable = next((count for count in range(matched, 0, -1) if pages[count - 1].snapshot in held), 0)
     # An earlier answer ended in the first page that was not found or, if a later turn has filled that, the one before.
     first = max(usable, matched - 1) * PAGE_SIZE
     for end in range(min(length, (matched + 1) * PAGE_SIZE), first, -1):
         tail = keys.tail(end)
-        if has(tail) and has(tail.snapshot):
+        if tail in held and tail.snapshot in held:
             return Hit([*keys.upto(end - 1), tail], tail.snapshot, matched, ends_in_tail=True)
     return Hit(pages[:usable], pages[usable - 1].snapshot if usable else None, matched)

@@ -1,0 +1,31 @@
+"""Entries that are taken from an earlier prompt are those that hashing would give."""
+
+import random
+
+from coppice.engine.prefixes import keys as keys_module
+from coppice.engine.prefixes.keys import Keys, RecentPrompts
+from coppice.vision.places import Image
+
+
+def test_no_entry_is_taken_across_a_difference_of_tokens_images_tenant_or_salt():
+    rng, recent = random.Random(0), RecentPrompts()
+    for _ in range(400):
+        tokens = [0] * rng.choice([1, 63, 64, 65, 200, 320])
+        tokens[rng.choice([0, -1, len(tokens) // 2])] = rng.randrange(2)
+        starts = [start for start in (0, 63, 128) if start < len(tokens) and rng.random() < 0.2]
+        images = [Image(b"", rng.choice([b"a", b"b"]), 1, 1, start) for start in starts]
+        given = tokens, b"", rng.choice(["", "tenant"]), rng.choice(["", "salt"]), images
+        keys = Keys(*given)
+        keys.start_from(recent)
+        tokens += rng.choices(range(2), k=rng.choice([0, 100]))  # its answer
+        assert keys.upto(len(tokens)) == Keys(*given).upto(len(tokens))
+
+
+def test_a_later_turn_hashes_only_its_new_pages(monkeypatch):
+    recent, hashed = RecentPrompts(), []
+    first, second = (Keys([1] * length, b"", "", "") for length in (650, 770))
+    first.start_from(recent)
+    first.upto(650)
+    monkeypatch.setattr(keys_module, "_hash", lambda content: hashed.append(content) or b"key")
+    second.start_from(recent)
+    assert len(second.upto(770)) == 12 and len(hashed) == 2
