@@ -34,6 +34,9 @@ class EngineConfig(Settings):
     drafter: str | None = setting(None, TEXT, "a DFlash drafter's hub id or folder; the default model's is bundled")
     revision: str | None = setting(None, TEXT, "the model's branch, tag or commit on the hub")
     drafter_revision: str | None = setting(None, TEXT, "the drafter's")
+    tokenizer: str | None = setting(
+        None, TEXT, "a hub id or folder with the tokenizer and chat template, if not the model's"
+    )
     hf_overrides: Mapping[str, Any] | None = setting(None, OBJECT, "changes to the model's config.json, such as YaRN")
     speculation: str = setting(
         "tree",
@@ -106,6 +109,10 @@ class EngineConfig(Settings):
     def model_source(self) -> str:
         """The model with its revision. Whatever opens the model's files takes this, and not `model`."""
         return at_revision(self.model, self.revision)
+
+    @property
+    def tokenizer_source(self) -> str:
+        return self.tokenizer or self.model_source
 
     @property
     def own_template(self) -> str | None:

@@ -27,10 +27,21 @@ from .request import SamplingParams
 from .speculation import Speculation, copies_spec, method_of, obstacle_to_learning, resolve_speculation
 from .vision.spec import VisionSpec, stored_prefix
 from .weights.config_file import ConfigFile
-from .weights.hub import HEAD_FILE, INDEX_FILE, SMALL_FILES, WEIGHT_FILES, commit_of, fetch, is_hub_id, missing_config
+from .weights.hub import (
+    HEAD_FILE,
+    INDEX_FILE,
+    SMALL_FILES,
+    WEIGHT_FILES,
+    at_revision,
+    commit_of,
+    fetch,
+    is_hub_id,
+    missing_config,
+)
 from .weights.schemes import Quantisation
 from .weights.sources import Checkpoint, RandomWeights, Shrinking, Weights
 from .weights.tensor_files import TensorFiles
+from .weights.tokenizer_files import has_tokenizer
 
 BUNDLED_DRAFTER = Path(__file__).parent / "drafters" / "smollm2-135m-instruct"
 _SAMPLING_DEFAULTS = (
@@ -196,6 +207,8 @@ def pinned(config: Config) -> Config:
         if getattr(config, field) and not (name and is_hub_id(name)):
             raise ConfigError(f"{field} is for a hub id, and {name or 'the bundled drafter'} is a folder; leave it out")
     config = replace(config, revision=commit_of("model", config.model_source))
+    if config.tokenizer:
+        config = replace(config, tokenizer=at_revision(config.tokenizer, commit_of("tokenizer", config.tokenizer)))
     if config.drafter_source and method_of(config).dflash:
         config = replace(config, drafter_revision=commit_of("drafter", config.drafter_source))
     if not config.drafter and method_of(config).dflash:
@@ -205,9 +218,21 @@ def pinned(config: Config) -> Config:
     return config
 
 
+def _tokenizer_folder(config: EngineConfig) -> Path | None:
+    """None for the model's own."""
+    if not config.tokenizer:
+        return None
+    folder = fetch("tokenizer", config.tokenizer, SMALL_FILES)
+    if not has_tokenizer(config.tokenizer):
+        raise ConfigError(f"tokenizer is {config.tokenizer}, which has no tokenizer.json; give the model's release")
+    return folder
+
+
 def resolve(config: EngineConfig) -> Pair:
     image_tokens = 0 if config.language_model_only else config.max_image_tokens
-    target = read_target(_folder("model", config.model_source), config.hf_overrides, image_tokens)
+    target = read_target(
+        _folder("model", config.model_source), config.hf_overrides, image_tokens, _tokenizer_folder(config)
+    )
     shard(target.stack, config.tensor_parallel_size)
     if (config.max_model_len or 0) > target.max_positions:
         raise ConfigError(

@@ -78,6 +78,10 @@ class Api:
             totals.update(counts)
         return {**sums, **totals}
 
+    async def reset_prefix_cache(self) -> None:
+        """On every replica. It raises if one does not answer."""
+        await asyncio.to_thread(lambda: self._router.broadcast("reset_prefix_cache").results(timeout_s=STATUS_SECONDS))
+
     async def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
         # In the HTTP request's context, all of its choices would share one Serve request id.
         response = Context().run(self._streams.generate.remote, request, self._actor_id, version=self._version)

@@ -32,6 +32,13 @@ class _AbandonedError(Exception):
     """Ends a stream with nothing more to send."""
 
 
+class _ResetPrefixCache:
+    pass
+
+
+_Message = Request | str | _ResetPrefixCache  # a request to add, an id to abort, or that
+
+
 def _in_one_line(error: Exception) -> str:
     cause = getattr(error, "cause", None) or error  # Ray wraps what an actor raises
     return f"{type(cause).__name__}: {cause}".splitlines()[0]
@@ -63,7 +70,7 @@ class EngineLoop:
         # Workers keep only so many grammars, so only so many requests at a time may count on finding theirs.
         self._waiting_grammars = asyncio.Semaphore(KEPT_GRAMMARS // 2)
         self._failure: str | None = None
-        self._inbox: SimpleQueue[Request | str] = SimpleQueue()  # a request to add, or an id to abort
+        self._inbox: SimpleQueue[_Message] = SimpleQueue()
         self._streams: dict[str, _Stream] = {}
         self._flowing: set[str] = set()  # the requests that have had tokens
         self._events = asyncio.get_running_loop()
@@ -138,6 +145,11 @@ class EngineLoop:
             del self._streams[request.id]
             self._inbox.put(request.id)
 
+    def reset_prefix_cache(self) -> None:
+        """It is done before any later request is taken."""
+        self.check()
+        self._inbox.put(_ResetPrefixCache())
+
     def abandon(self, request_id: str) -> None:
         """Aborts a request whose generator no one may be left to close."""
         self._inbox.put(request_id)
@@ -156,6 +168,8 @@ class EngineLoop:
                                 self._events.call_soon_threadsafe(self._put, request.id, error)
                         case str(request_id):
                             self.engine.abort(request_id)
+                        case _ResetPrefixCache():
+                            self.engine.reset_prefix_cache()
                         case None if self._events.is_closed():
                             return
                 if deltas := self.engine.step():
@@ -164,7 +178,7 @@ class EngineLoop:
             log.exception("the engine failed")
             self._events.call_soon_threadsafe(self._fail, error)
 
-    def _next_message(self) -> Request | str | None:
+    def _next_message(self) -> _Message | None:
         """None if the engine has work of its own, or nobody is left. Meanwhile it learns, and watches the memory."""
         seconds = _IDLE_SECONDS
         may_learn = self.engine.learns

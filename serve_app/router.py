@@ -72,6 +72,9 @@ class Router:
         await asyncio.wait_for(self.check_health(), STATUS_SECONDS)
         return serve.get_replica_context().replica_id.unique_id, self._version, self._loop.engine.counts()
 
+    async def reset_prefix_cache(self) -> None:
+        self._loop.reset_prefix_cache()
+
     async def generate(
         self, request: Request, caller: str = "", version: Version | None = None
     ) -> AsyncGenerator[list[Delta] | EngineDownError, None]:

@@ -52,6 +52,9 @@ class InProcess:
     async def limits(self):
         return self.engine.limits
 
+    async def reset_prefix_cache(self):
+        self.loop.reset_prefix_cache()
+
     async def generate(self, request):
         async with aclosing(self.loop.batches(request)) as batches:
             async for batch in batches:

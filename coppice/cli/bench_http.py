@@ -66,7 +66,7 @@ def _built_in_records(flags: argparse.Namespace, starts_servers: bool) -> list[R
     log.info("using %d built-in prompts; give --prompts FILE to measure your own work", len(QUESTIONS))
     if starts_servers:
         pair = resolve(EngineConfig.from_flags(flags).without_speculation())
-        model = pair.config.model_source
+        model = pair.config.tokenizer_source
         vocab_size = pair.target.stack.vocab_size
         if not (can_spell(model, vocab_size) and ("chat_template" in flags or Tokenizer(model).chat.source)):
             return [

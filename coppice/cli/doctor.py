@@ -67,7 +67,7 @@ def _check_model(pair: Pair, *, may_lack_files: bool) -> Finding:
     config = pair.config
     absence = None
     try:
-        if has_tokenizer(config.model_source):
+        if has_tokenizer(config.tokenizer_source):
             check_settings(config if isinstance(config, ServerConfig) else ServerConfig(**asdict(config)))
         else:
             absence = f"{config.model} has no tokenizer; copy its files there from the model's release"
@@ -128,7 +128,7 @@ def _examine(config: EngineConfig, flags: argparse.Namespace, size_given: bool) 
     drafts = method_of(config if bare else pair.config).dflash and config.load_format != "dummy"
     if flags.write and not drafts:
         raise ConfigError("--write measures a drafter's weights; leave out --speculation and --load-format")
-    tokenizer = cache(lambda: Tokenizer(config.model_source, config.own_template))
+    tokenizer = cache(lambda: Tokenizer(config.tokenizer_source, config.own_template))
     prompts = [prompt.token_ids for prompt in read_prompts(flags.prompts, tokenizer)] if flags.prompts else []
     if bare:
         yield from repair(_on_one_gpu(pair, host), bare, prompts, flags.write)

@@ -16,7 +16,8 @@ from ..offline import generate
 from ..pair import resolve
 from ..request import Request, SamplingParams
 from ..text.prompts import InputPrompt, read_prompts
-from ..text.tokenizer import Tokenizer, has_tokenizer
+from ..text.tokenizer import Tokenizer
+from ..weights.tokenizer_files import has_tokenizer
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -51,13 +52,13 @@ def run(flags: argparse.Namespace) -> None:
         ignore_eos=flags.ignore_eos,
     )
     resolve(config)
-    tokenizer = cache(lambda: Tokenizer(config.model_source))
+    tokenizer = cache(lambda: Tokenizer(config.tokenizer_source))
     prompts = (
         read_prompts(flags.prompts, tokenizer)
         if flags.prompts
         else [InputPrompt("the argument", tokenizer().encode_question(flags.prompt))]
     )
-    decode = tokenizer().decode if has_tokenizer(config.model_source) else lambda _: ""
+    decode = tokenizer().decode if has_tokenizer(config.tokenizer_source) else lambda _: ""
     with _engine(config) as engine:
         _answer(engine, prompts, sampling, decode, flags)
 

@@ -5,6 +5,7 @@ RENAMED = {
     "--tp": "--tensor-parallel-size",
     "--tp-size": "--tensor-parallel-size",
     "--model-path": "--model",
+    "--tokenizer-path": "--tokenizer",
     "--context-length": "--max-model-len",
     "--max-running-requests": "--max-num-seqs",
     "--chunked-prefill-size": "--max-num-batched-tokens",
@@ -309,9 +310,9 @@ REFUSED = {
     "use --num-gpu-blocks-override, in pages of 64 tokens": "--max-total-tokens",
     "set HF_HUB_CACHE": "--download-dir",
     "set HF_TOKEN": "--hf-token",
-    "put the config and the tokenizer's files in the model's folder, or use --chat-template": """
+    "put the config in the model's folder, or use --chat-template or --tokenizer ID@REVISION": """
         --completion-template --decrypted-config-file --decrypted-draft-config-file --hf-chat-template-name
-        --hf-config-path --skip-tokenizer-init --tokenizer-path --tokenizer-revision --tokenizer
+        --hf-config-path --skip-tokenizer-init --tokenizer-revision
     """,
     "merge the adapter into the model": """
         --default-mm-loras --device-lora-eviction-policy --enable-lora --enable-lora-embedding-modules

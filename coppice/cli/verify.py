@@ -19,7 +19,8 @@ from ..request import Request, SamplingParams
 from ..speculation import method_of
 from ..text.prompts import InputPrompt, read_prompts
 from ..text.samples import sample_prompts
-from ..text.tokenizer import Tokenizer, has_tokenizer
+from ..text.tokenizer import Tokenizer
+from ..weights.tokenizer_files import has_tokenizer
 from .generate import _engine
 
 FORMAT_VERSION = 1
@@ -73,15 +74,15 @@ def run(flags: argparse.Namespace) -> int:
         raise ConfigError("speculation is off, which leaves nothing to compare; drop that flag, or raise tree_nodes")
     pair = resolve(config)
     tolerance = _tolerance(flags, config)
-    tokenizer = cache(lambda: Tokenizer(config.model_source))
+    tokenizer = cache(lambda: Tokenizer(config.tokenizer_source))
     if flags.prompts:
         prompts = [prompt for path in flags.prompts for prompt in read_prompts(path, tokenizer)]
     else:
-        samples = sample_prompts(config.model_source, pair.target.stack.vocab_size)
+        samples = sample_prompts(config.tokenizer_source, pair.target.stack.vocab_size)
         prompts = [InputPrompt(f"built-in prompt {number}", tokens) for number, tokens in enumerate(samples, 1)]
 
     def show(token: int) -> str:
-        if not has_tokenizer(config.model_source):
+        if not has_tokenizer(config.tokenizer_source):
             return str(token)
         return f"{token} {tokenizer().decode([token], special=True)!r}"
 

@@ -15,12 +15,13 @@ from ..errors import ConfigError
 from ..models.dflash import DFlash
 from ..models.drafter_spec import DrafterSpec, parse_drafter, read_drafter
 from ..pair import Pair
-from ..text.tokenizer import Tokenizer, has_tokenizer
+from ..text.tokenizer import Tokenizer
 from ..train.export import head_fields
 from ..weights.config_file import ConfigFile
 from ..weights.hub import HEAD_FILE, SMALL_FILES, WEIGHT_FILES, fetch
 from ..weights.sources import Checkpoint
 from ..weights.tensor_files import weight_files
+from ..weights.tokenizer_files import has_tokenizer
 from ..weights.writing import write_config
 from .findings import Finding
 from .guesses import Guess, config_values, first_guess, read_sizes
@@ -214,7 +215,7 @@ def repair(pair: Pair, weights: Path, prompts: Sequence[list[int]], output: Path
     """`pair` has only the target."""
     check_output(output, weights)
     headers = Checkpoint(weights, _META, torch.float32)
-    model = pair.config.model_source
+    model = pair.config.tokenizer_source
     sizes = read_sizes(weights, headers.shapes(), pair.target)
     specials = Tokenizer(model, pair.config.own_template).special_ids if has_tokenizer(model) else []
 

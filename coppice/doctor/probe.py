@@ -55,7 +55,7 @@ class Probe:
         self._target: Target = workers.target.model
         self._room = longest - self._answer_tokens
         prompts = prompts[:_MOST_PROMPTS] or sample_prompts(
-            config.model_source, pair.target.stack.vocab_size, chat_template=config.own_template
+            config.tokenizer_source, pair.target.stack.vocab_size, chat_template=config.own_template
         )
         self._answers = self._answer([prompt[-self._room :] for prompt in prompts])
         self._states = [self._tap([answer], tuple(range(self.layers))) for answer in self._answers]

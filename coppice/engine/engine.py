@@ -42,7 +42,7 @@ class Engine:
             executor.size.max_model_len,
             pair.target.eos_token_ids,
             max(shapes.batches),
-            pair.config.model_source,
+            pair.config.tokenizer_source,
             pair.vision(),
         )
         if pair.target.vision and not self.limits.vision:
@@ -114,6 +114,10 @@ class Engine:
         is_round = step.plan.nodes and not step.plan.spans
         self._round_ended = now if is_round and len(self._admitter) else None
         return [self._without_hints(delta, step) for delta in deltas]
+
+    def reset_prefix_cache(self) -> None:
+        """Empty every tier. Running requests go on. The engine is `busy` until the workers have been told."""
+        self._cache.clear()
 
     def follow_free_memory(self) -> None:
         """Become `busy` if the prefix cache must give host memory back. Each step looks too; call it while idle."""

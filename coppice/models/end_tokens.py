@@ -5,7 +5,7 @@ from pathlib import Path
 from ..weights.config_file import ConfigFile
 
 
-def read_end_tokens(folder: Path, *configs: ConfigFile) -> set[int]:
+def read_end_tokens(folder: Path, tokenizer: Path, *configs: ConfigFile) -> set[int]:
     """Those of config.json, of generation_config.json and of the tokenizer."""
     tokens = set()
     for file in (*configs, ConfigFile.if_present(folder / "generation_config.json")):
@@ -13,7 +13,7 @@ def read_end_tokens(folder: Path, *configs: ConfigFile) -> set[int]:
             tokens.add(file.number("eos_token_id", least=0))
         else:
             tokens.update(file.numbers("eos_token_id"))
-    own = _tokenizer_end(folder)
+    own = _tokenizer_end(tokenizer)
     return tokens if own is None else tokens | {own}
 
 

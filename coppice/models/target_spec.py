@@ -26,14 +26,18 @@ def _is_tied(outer: ConfigFile, config: ConfigFile, family: Family) -> bool:
     return stated.pop() if stated else family.defaults.get(name, False)
 
 
-def _end_tokens(folder: Path, outer: ConfigFile, config: ConfigFile, family: Family) -> tuple[int, ...]:
-    tokens = read_end_tokens(folder, outer, config)
+def _end_tokens(
+    folder: Path, tokenizer: Path, outer: ConfigFile, config: ConfigFile, family: Family
+) -> tuple[int, ...]:
+    tokens = read_end_tokens(folder, tokenizer, outer, config)
     if not tokens:
-        tokens = read_end_tokens(folder, config.with_defaults(family.defaults))
+        tokens = read_end_tokens(folder, tokenizer, config.with_defaults(family.defaults))
     return tuple(sorted(token for token in tokens if token < config.number("vocab_size")))
 
 
-def read_target(folder: Path, overrides: Mapping[str, Any] | None = None, image_tokens: int = 0) -> TargetSpec:
+def read_target(
+    folder: Path, overrides: Mapping[str, Any] | None = None, image_tokens: int = 0, tokenizer: Path | None = None
+) -> TargetSpec:
     """`image_tokens` is the most that one image may take. With 0, the vision config is not read."""
     outer = ConfigFile(folder / "config.json")
     if overrides:
@@ -54,7 +58,7 @@ def read_target(folder: Path, overrides: Mapping[str, Any] | None = None, image_
         stack=stack,
         tied=_is_tied(outer, config, family),
         max_positions=longest_context(stack.attention.rope, config.number("max_position_embeddings")),
-        eos_token_ids=_end_tokens(folder, outer, config, family),
+        eos_token_ids=_end_tokens(folder, tokenizer or folder, outer, config, family),
         quantisation=read_quantisation(outer, config),
         has_mtp=family.mtp and filled.number("mtp_num_hidden_layers", 0, least=0) > 0,
         vision=read_vision(outer, folder, image_tokens) if image_tokens else None,

@@ -2,7 +2,8 @@
 
 import random
 
-from .tokenizer import Tokenizer, has_tokenizer
+from ..weights.tokenizer_files import has_tokenizer
+from .tokenizer import Tokenizer
 
 QUESTIONS = (
     "Write a Python function that merges two sorted lists.",

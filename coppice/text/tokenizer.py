@@ -54,7 +54,7 @@ def _load(source: str) -> Any:
 class Tokenizer:
     def __init__(self, model: str, chat_template: str | None = None, allow_control_tokens: bool = False) -> None:
         if not has_tokenizer(model):
-            raise ConfigError(f"model is {model}, which has no tokenizer.json; copy it there from the model's release")
+            raise ConfigError(f"model is {model}, which has no tokenizer.json; copy it there, or set tokenizer")
         self._tokenizer = _load(model)
         self.chat = ChatRenderer(self._tokenizer, chat_template, allow_control_tokens)
         self._added = self._tokenizer.added_tokens_decoder

@@ -58,7 +58,7 @@ def _converted(folder: Path) -> str:
 
     settings = ConfigFile.if_present(folder / "tokenizer_config.json")
     if settings.get("tokenizer_class") != _KIMI_CLASS:
-        fix = "put its tokenizer.json beside it"
+        fix = "set tokenizer to a folder or a hub id that has its tokenizer.json"
         raise ConfigError(f"{folder / _RANKS} is not Kimi's, so its split rule is not known; {fix}")
     ranks = _read_ranks(folder / _RANKS)
     named = settings.section("added_tokens_decoder")

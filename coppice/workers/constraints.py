@@ -24,7 +24,7 @@ _ALL_ALLOWED = -1  # a word of a mask with every bit set
 
 
 def _vocabulary(pair: Pair) -> "LLTokenizer":
-    return vocabulary(pair.config.model_source, pair.target.stack.vocab_size, pair.target.eos_token_ids)
+    return vocabulary(pair.config.tokenizer_source, pair.target.stack.vocab_size, pair.target.eos_token_ids)
 
 
 def load_vocabulary(pair: Pair) -> None:

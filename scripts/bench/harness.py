@@ -47,7 +47,7 @@ def shapes(name: str, **settings: Any) -> EngineConfig:
 
 
 def prompts_of(path: Path, config: EngineConfig) -> list[list[int]]:
-    return [prompt.token_ids for prompt in read_prompts(path, lambda: Tokenizer(config.model_source))]
+    return [prompt.token_ids for prompt in read_prompts(path, lambda: Tokenizer(config.tokenizer_source))]
 
 
 def free_memory() -> None:

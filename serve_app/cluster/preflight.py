@@ -30,7 +30,7 @@ def check_settings(config: ServerConfig) -> Pair:
     default_sampling(config)
     if config.num_gpu_blocks_override:  # memory then has no say
         size_cache(pair, [])
-    tokenizer = Tokenizer(config.model_source, config.chat_template)
+    tokenizer = Tokenizer(config.tokenizer_source, config.chat_template)
     if config.default_chat_template_kwargs:
         try:
             tokenizer.chat.render([{"role": "user", "content": "Hello"}], (), dict(config.default_chat_template_kwargs))
@@ -72,7 +72,12 @@ def prepare_head(config: ServerConfig) -> tuple[ServerConfig, Stamps]:
     config = config.with_key_from(os.environ)
     check_settings(config)
     template = [Path(config.chat_template)] if config.chat_template else []
-    return config, stamps([*_files("model", config.model_source, SMALL_FILES), *template])
+    files = [
+        file
+        for source in {config.model_source, config.tokenizer_source}
+        for file in _files("model", source, SMALL_FILES)
+    ]
+    return config, stamps([*sorted(files), *template])
 
 
 def prepare_node(config: ServerConfig) -> tuple[Stamps, Stamps]:

@@ -50,6 +50,8 @@ class Backend(Protocol):
 
     async def status(self) -> dict[str, Any]: ...
 
+    async def reset_prefix_cache(self) -> None: ...
+
     def generate(self, request: Request) -> AsyncGenerator[Delta, None]: ...
 
 
@@ -79,7 +81,7 @@ class _Routes:
         self._name = config.served_model_name or config.model
         self._names = list(dict.fromkeys([self._name, *(config.served_model_aliases or ())]))
         self._created = int(time.time())
-        self._tokenizer = BoundedTokenizer(config.model_source, config.chat_template, config.allow_control_tokens)
+        self._tokenizer = BoundedTokenizer(config.tokenizer_source, config.chat_template, config.allow_control_tokens)
         self._template = Template(
             self._tokenizer, config.default_chat_template_kwargs, config.allowed_media_domains or ()
         )
@@ -110,6 +112,13 @@ class _Routes:
             status = None
         body, content_type = self._metrics.render(status)
         return Response(body, headers={"Content-Type": content_type})
+
+    async def reset_prefix_cache(self) -> Response:
+        try:
+            await self._backend.reset_prefix_cache()
+        except Exception as error:
+            raise _down(error) from error
+        return _json({"success": True})
 
     async def _limits(self) -> RequestLimits:
         try:
@@ -232,6 +241,8 @@ def create_app(config: ServerConfig, backend: Backend) -> FastAPI:
     keyed.get("/v1/models/{name:path}")(routes.model)
     keyed.post("/tokenize")(routes.tokenize)
     keyed.post("/detokenize")(routes.detokenize)
+    for path in ("/reset_prefix_cache", "/flush_cache"):  # vLLM's name, and SGLang's
+        keyed.post(path)(routes.reset_prefix_cache)
     app = FastAPI(openapi_url=None)  # FastAPI's own pages load scripts from other hosts
     app.get("/")(routes.page)
     app.get("/health")(routes.health)

@@ -212,3 +212,13 @@ def test_ordinary_histories_pass_and_refusals_have_their_true_status(client, url
     with pytest.raises(openai.AuthenticationError):
         client.with_options(api_key="wrong").models.list()
     assert "<title>Coppice" in httpx.get(url, timeout=60).text
+
+
+def test_the_prefix_cache_can_be_emptied(client, url):
+    def cached():
+        usage = client.completions.create(model=SMOL, prompt="word " * 70, max_tokens=1).usage
+        return usage.prompt_tokens_details.cached_tokens
+
+    assert (cached(), cached()) == (0, 64)
+    httpx.post(f"{url}/flush_cache", headers={"x-api-key": "secret"}, timeout=60).raise_for_status()
+    assert cached() == 0

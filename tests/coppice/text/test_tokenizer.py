@@ -13,12 +13,13 @@ import tokenizers
 from tokenizers import Regex, decoders, models, pre_tokenizers, trainers
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from coppice import ConfigError
+from coppice import ConfigError, Engine, EngineConfig
+from coppice.cli import main
 from coppice.grammar import vocabulary
 from coppice.grammar.judge import judge_for
 from coppice.text.tokenizer import Tokenizer
 from coppice.weights.tokenizer_files import KIMI_SPLIT_RULE
-from tests.checkpoints import shared
+from tests.checkpoints import PARITY, shared
 
 TEXTS = ["नमस्ते, आप कैसे हैं? मुझे हिन्दी में उत्तर दीजिए।", "สวัสดีครับ วันนี้อากาศดีมาก", "It's  12 o'clock"]
 ALPHABET = pre_tokenizers.ByteLevel.alphabet()
@@ -121,3 +122,16 @@ def test_a_tokenizer_that_cannot_be_trusted_is_refused(kimi, name, change, messa
     path.write_text(change(path.read_text() if path.exists() else ""))
     with pytest.raises(ConfigError, match=message):
         Tokenizer(str(kimi[0]))
+
+
+def test_the_tokenizer_can_come_from_another_folder(tmp_path, capsys):
+    model = shutil.copytree(PARITY / "target", tmp_path / "model", ignore=shutil.ignore_patterns("tokenizer*"))
+    other = shutil.copytree(PARITY / "target", tmp_path / "other", ignore=shutil.ignore_patterns("[cgm]*"))
+    command = ["generate", "--model", str(model), "--speculation", "off", "--max-tokens", "3", "b j e k l"]
+    assert main([*command, "--tokenizer", str(other)]) == 0 and capsys.readouterr().out == "h b b\n"
+    for flags, words in (([], "set tokenizer"), (["--tokenizer", str(tmp_path)], f"tokenizer is {tmp_path}, which")):
+        assert main([*command, *flags]) == 2 and words in capsys.readouterr().err
+
+    (other / "tokenizer_config.json").write_text('{"eos_token": "h"}')
+    limits = Engine(EngineConfig(model=str(model), tokenizer=str(other), speculation="off")).limits
+    assert Tokenizer(str(other)).encode("h")[0] in limits.eos_token_ids and limits.model == str(other)

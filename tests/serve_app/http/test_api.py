@@ -440,3 +440,17 @@ def test_each_key_is_a_tenant_on_every_route_and_after_a_resume():
 
         assert len({tenants("first"), tenants("second"), ""}) == 3
         assert client.post(CHAT, json=HELLO, headers={"x-api-key": "third"}).status_code == 401
+
+
+def test_cached_prefixes_stay_with_their_key_until_the_cache_is_emptied(hybrid):
+    config = ServerConfig(model=str(PARITY / "target"), api_key=["first", "second"])
+    with TestClient(api.create_app(config, InProcess(hybrid.engine(speculation="off")))) as client:
+
+        def cached(key):
+            reply = client.post(COMPLETIONS, json={"prompt": [1, 2] * 70, "max_tokens": 1}, headers={"x-api-key": key})
+            return reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
+
+        assert [cached(key) for key in ("first", "first", "second", "second")] == [False, True, False, True]
+        assert client.post("/reset_prefix_cache").status_code == 401 and cached("first")
+        assert client.post("/reset_prefix_cache", headers={"x-api-key": "first"}).json() == {"success": True}
+        assert [cached(key) for key in ("first", "second", "first")] == [False, False, True]
