@@ -113,6 +113,9 @@ def shard(spec: StackSpec, size: int) -> StackSpec:
             f"tensor_parallel_size is {size}, which does not divide this model's {attention.heads} query heads, "
             f"{attention.kv_heads} key heads and other sizes; these do: {sizes}"
         )
+    if experts := spec.experts:
+        shared = experts.shared and replace(experts.shared, size=experts.shared.size // size)
+        spec = replace(spec, experts=replace(experts, size=experts.size // size, shared=shared))
     return replace(
         spec,
         vocab_size=spec.vocab_size // size,

@@ -65,6 +65,7 @@ class Weights(ABC):
         self.dtype = dtype
         self.shrinking = shrinking
         self._stored_as = stored_as
+        self._on_meta: dict[object, Tensor | Codes] = {}
 
     def read(
         self,
@@ -80,6 +81,16 @@ class Weights(ABC):
         return part.to(self.device, torch.float32 if exact else self.dtype, copy=True).contiguous()
 
     def matrix(self, part: Part) -> Tensor | Codes:
+        """On the meta device unpacking is slow and gives only shapes, so one head's rows stand for every other's."""
+        if self.device.type != "meta":
+            return self._matrix(part)
+        rows, columns = part.cut
+        key = part.name, part.shape, part.delicate, rows.stop - rows.start, columns.start, columns.stop
+        if key not in self._on_meta:
+            self._on_meta[key] = self._matrix(part)
+        return self._on_meta[key]
+
+    def _matrix(self, part: Part) -> Tensor | Codes:
         if part.expert:
             number, count = part.expert
             matrix = self.read(part.name, (count, *part.shape), (slice(number, number + 1), *part.cut))[0]

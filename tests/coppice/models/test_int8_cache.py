@@ -128,5 +128,5 @@ def test_doctor_advises_int8_where_it_would_help(tiny, family, kv_cache_dtype, a
 @pytest.mark.slow
 @pytest.mark.parametrize(("kv_cache_dtype", "tokens"), [("auto", 131_072), ("int8", 262_144)])
 def test_kimis_context_on_eight_96_gb_cards(kv_cache_dtype, tokens):
-    settings = {"speculation": "off", "tensor_parallel_size": 8, "kv_cache_dtype": kv_cache_dtype}
+    settings = {"tensor_parallel_size": 8, "kv_cache_dtype": kv_cache_dtype}
     assert Fit(resolve(EngineConfig(model=str(PRESETS / "kimi-k2.5"), **settings)), [95 * 2**30] * 8).tokens >= tokens
