@@ -136,7 +136,8 @@ class HostMailbox(Mailbox):
     def _wait(self, number: int) -> None:
         """A ticket exists only once its work is queued, so this waits for one step at most, and never when idle."""
         if self._is_pinned:
-            driver.queue_wait(torch.cuda.current_stream().cuda_stream, self._mark.data_ptr(), number, or_later=True)
+            reached = driver.await_word(self._mark.data_ptr(), number, or_later=True)
+            driver.queue_words(torch.cuda.current_stream().cuda_stream, [reached])
             return
         mark = self._mark.numpy()
         while mark[0] < number:

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-_AT_LEAST, _EQUAL = 0, 1  # what a stream can wait for
-
 
 def bindings() -> Any:
     """They come with torch's CUDA builds, so a CPU install does not have them."""
@@ -19,14 +17,26 @@ def call(name: str, *arguments: Any) -> Any:
     return results[0] if results else None
 
 
-def queue_write(stream: int, address: int, value: int) -> None:
-    """A 32-bit word, which whoever reads it sees only after all that the stream has written before."""
-    call("cuStreamWriteValue32", stream, address, value % 2**32, 0)
+def write_word(address: int, value: int) -> Any:
+    """For `queue_words`. Whoever reads the word sees it only after all that the stream has written before."""
+    step = bindings().CUstreamBatchMemOpParams()
+    step.operation = bindings().CUstreamBatchMemOpType.CU_STREAM_MEM_OP_WRITE_VALUE_32
+    step.writeValue.address, step.writeValue.value = address, value % 2**32
+    return step
 
 
-def queue_wait(stream: int, address: int, value: int, *, or_later: bool = False) -> None:
-    """Hold the stream until a 32-bit word has this value. That takes no multiprocessor, and other streams go on."""
-    call("cuStreamWaitValue32", stream, address, value % 2**32, _AT_LEAST if or_later else _EQUAL)
+def await_word(address: int, value: int, *, or_later: bool = False) -> Any:
+    """For `queue_words`. Holding a stream takes no multiprocessor, and the other streams go on."""
+    step, flags = bindings().CUstreamBatchMemOpParams(), bindings().CUstreamWaitValue_flags
+    step.operation = bindings().CUstreamBatchMemOpType.CU_STREAM_MEM_OP_WAIT_VALUE_32
+    step.waitValue.address, step.waitValue.value = address, value % 2**32
+    step.waitValue.flags = flags.CU_STREAM_WAIT_VALUE_GEQ if or_later else flags.CU_STREAM_WAIT_VALUE_EQ
+    return step
+
+
+def queue_words(stream: int, steps: list[Any]) -> None:
+    """Write and wait for 32-bit words, in this order."""
+    call("cuStreamBatchMemOp", stream, len(steps), steps, 0)
 
 
 def queue_copy(stream: int, target: int, source: int, size: int) -> None:

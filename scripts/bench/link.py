@@ -110,10 +110,10 @@ def sums() -> None:
 
 def rounds() -> None:
     for streams, nodes in ((1, 32), (8, 16)):
-        config = shapes("qwen3.6-27b", tensor_parallel_size=2, tree_nodes=nodes)
+        config = shapes("qwen3.6-27b", tensor_parallel_size=2, tree_nodes=nodes, max_num_batched_tokens=64)
         times = []
         for ranks in (LoneRank(0, 2), beside_a_stand_in(GPU)):
-            bench = RoundsConfig(streams=streams, accept=4, context=256)
+            bench = RoundsConfig(streams=streams, accept=4, context=64)
             times.append(measure(config, bench, Slowed.of(ranks, streams * nodes))["round_ms"])
             free_memory()
         report(rows=streams * nodes, alone_ms=times[0], round_ms=times[1], link_ms=round(times[1] - times[0], 2))

@@ -89,6 +89,19 @@ def choose_tiling(x: Tensor, rows: int, weight: Packed) -> Tiling:
     return tiling._replace(transposes=_gains_by_transposing(tiling.rows, weight, card))
 
 
+def linked_tiling(x: Tensor, weight: Packed) -> Tiling:
+    """For a product in waves. Each ends by adding up its programs' parts, and each mover takes a program's place.
+
+    So two small programs for each multiprocessor do better than one large one.
+    """
+    usual = choose_tiling(x, len(x), weight)
+    if not usual.transposes or usual.resident > 1:
+        return usual
+    if len(x) <= 64:
+        return Tiling(64, 64, 4, 4, 2, steps=2, transposes=True)
+    return Tiling(64, 128, 4, 3, 2, steps=2, listed=8, transposes=True)
+
+
 def exact_tiling(x: Tensor, weight: Packed, usual: Tiling) -> Tiling:
     """The usual blocks of outputs, for the rows of x."""
     rows = tile(len(x), 2 * USUAL_ROWS)

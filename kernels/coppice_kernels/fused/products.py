@@ -14,7 +14,7 @@ from .exchange import INTERPRETED, exchange, link_arguments, move, pack_cuts, te
 from .hardware import hardware, precision
 from .outliers import add_outliers, outlier_bands
 from .pointwise import silu_mul
-from .product_tilings import USUAL_ROWS, Tiling, choose_tiling, count_programs, exact_tiling
+from .product_tilings import USUAL_ROWS, Tiling, choose_tiling, count_programs, exact_tiling, linked_tiling
 from .transpose import transposed
 from .unpack import unpack
 
@@ -321,7 +321,7 @@ def packed_exchange(x: Tensor, weight: Packed, channel: Channel) -> tuple[Tensor
         return ours, exchange(ours, channel, cuts)
     ours, theirs = x.new_empty(len(x), weight.outputs), x.new_empty(len(x), weight.outputs)
     assert ours.nbytes <= MESSAGE_BYTES
-    tiling = choose_tiling(x, len(x), weight)
+    tiling = linked_tiling(x, weight)
     programs = (tiling.resident * hardware(x.device).multiprocessors - 2 * MOVERS) // triton.cdiv(len(x), tiling.rows)
     _launch(x, weight, ours, tiling, max(programs, 1), channel, theirs, cuts)
     return ours, theirs
