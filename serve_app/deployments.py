@@ -18,7 +18,7 @@ from coppice.config import EngineConfig, ServerConfig
 from coppice.errors import ConfigError
 from coppice.pair import pinned
 
-from .cluster.cards import cluster_gpus, fit_to_cards, names_a_size
+from .cluster.cards import cluster_gpus, cluster_link, fit_to_cards, names_a_size
 from .cluster.checkup import settings_in
 from .cluster.failed_starts import next_attempt
 from .cluster.nodes import HEAD, live_nodes, on_nodes
@@ -90,7 +90,9 @@ def build(args: Mapping[str, Any]) -> Any:
                 config.model,
             )
         if config.device != "cpu":
-            config = fit_to_cards(config, cluster_gpus(), choose_size=not names_a_size(args), log=serve_log)
+            config = fit_to_cards(
+                config, cluster_gpus(), cluster_link, choose_size=not names_a_size(args), log=serve_log
+            )
         return application(config)
     except ConfigError as error:
         raise _RefusedError(str(error)) from None

@@ -15,6 +15,7 @@ from coppice import ConfigError, Engine, EngineConfig
 from coppice.config import ServerConfig
 from coppice.devices import choose_device
 from coppice.doctor.host import gpu_sizes
+from coppice.doctor.link import link_here
 from coppice.pair import check_weights, resolve
 
 from .cluster.cards import fit_to_cards
@@ -112,7 +113,7 @@ def serve_forever(config: ServerConfig, host: str, port: int, *, choose_size: bo
     if is_open(host, config) and not config.allow_open_access:
         log.warning("warning: host is %s and there is no api_key, so anyone who can reach it can use the model", host)
     config = replace(config, allow_open_access=True)  # unlike a file's host, this one cannot have been an accident
-    config = fit_to_cards(config, gpu_sizes(), choose_size=choose_size)
+    config = fit_to_cards(config, gpu_sizes(), link_here, choose_size=choose_size)
     prepare_node(config)
     log.info("starting Ray for %s", config.served_model_name)
     with suppress(KeyboardInterrupt), started_ray():

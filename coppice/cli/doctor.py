@@ -11,8 +11,10 @@ from ..config import EngineConfig, ServerConfig
 from ..doctor.drafters import bare_weights, check_drafter, repair
 from ..doctor.findings import GIB, Finding
 from ..doctor.host import Host, check_host, this_host
-from ..doctor.link import check_link
-from ..doctor.memory import Fit, fewest_cards
+from ..doctor.link import check_link, link_here
+from ..doctor.memory import Fit
+from ..doctor.projection import HOST_MEMORY
+from ..doctor.ranks import choose_ranks
 from ..doctor.vision import check_vision
 from ..errors import ConfigError
 from ..link.processes import visible_gpus
@@ -94,10 +96,12 @@ def _check_set_up(pair: Pair, host: Host, size_given: bool, *, has_the_gpus: boo
         yield from check_host(host, config)
         yield Finding("problem", "GPUs", text)
         return
-    fit = Fit(pair, host.gpus) if size_given else fewest_cards(pair, host.gpus)
+    if size_given or len(host.gpus) == 1:
+        fit = Fit(pair, host.gpus)
+    else:
+        fit, reason = choose_ranks(pair, host.gpus, lambda: link_here(config.link) if has_the_gpus else HOST_MEMORY)
+        yield Finding("ok", "GPUs", reason)
     ranks = fit.pair.config.tensor_parallel_size
-    if not size_given and len(host.gpus) > 1:
-        yield Finding("ok", "GPUs", fit.choice())
     yield from check_host(host, fit.pair.config)
     yield from check_vision(fit.pair, on_gpu=True)
     yield from fit.findings()

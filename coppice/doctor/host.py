@@ -72,4 +72,4 @@ def check_host(host: Host, config: EngineConfig) -> Iterator[Finding]:
         text = f"none between GPUs {pairs}, so collectives go through host memory; an NVLink bridge makes them faster"
         yield Finding("warning", "peer-to-peer", text)
     elif 1 < ranks <= len(host.gpus) and host.unlinked is not None:
-        yield Finding("ok", "peer-to-peer", "the driver offers it")
+        yield Finding("ok", "peer-to-peer", "the driver offers it; the trial of the link shows whether it works")

@@ -78,14 +78,6 @@ class Fit:
         pages = pages_for(config.max_model_len or 1)
         return max(*lacks, *(self._peak(card, pages) - self.allowed(card) for card in self.tenants))
 
-    def choice(self) -> str:
-        """For a fit that `fewest_cards` gave."""
-        reaches = "is the least that holds" if self.tokens == self.wanted_tokens else "comes nearest to holding"
-        return (
-            f"tensor_parallel_size is not set, so it will be {self.pair.config.tensor_parallel_size}, which on "
-            f"{len(self.gpus)} GPUs {reaches} the model and {self.wanted_tokens:,} tokens of context"
-        )
-
     def _saved_by_int8_cache(self) -> int:
         """Bytes on the fullest card, or 0 if that setting is made already or is not worth naming."""
         if self.pair.config.kv_cache_dtype == "int8":

@@ -1,18 +1,22 @@
 """How many GPUs a server takes, and whether they suffice. This is settled before any weights download."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from coppice.config import ServerConfig
 from coppice.doctor.findings import GIB
 from coppice.doctor.host import gpu_sizes
-from coppice.doctor.memory import Fit, fewest_cards
+from coppice.doctor.link import link_here
+from coppice.doctor.memory import Fit
+from coppice.doctor.projection import Link
+from coppice.doctor.ranks import choose_ranks
 from coppice.errors import ConfigError
 from coppice.pair import resolve
 
-from .nodes import live_nodes, on_nodes
+from .nodes import Node, live_nodes, on_nodes
 
 _FORECAST_ERROR = GIB  # nearer than this, the memory that is free once the weights have loaded decides
 log = logging.getLogger("coppice")
@@ -24,7 +28,12 @@ def names_a_size(keys: Iterable[Any]) -> bool:
 
 
 def fit_to_cards(
-    config: ServerConfig, gpus: Sequence[int], *, choose_size: bool, log: logging.Logger = log
+    config: ServerConfig,
+    gpus: Sequence[int],
+    find_link: Callable[[str], Link],
+    *,
+    choose_size: bool,
+    log: logging.Logger = log,
 ) -> ServerConfig:
     """`gpus` are the bytes of each card. Raises ConfigError if the forecast says that they cannot suffice."""
     if config.device == "cpu" or not gpus:
@@ -35,9 +44,11 @@ def fit_to_cards(
             "a replica stays on one node, so lower it"
         )
     pair = resolve(config)
-    fit = fewest_cards(pair, gpus) if choose_size else Fit(pair, gpus)
     if choose_size and len(gpus) > 1:
-        log.info("%s", fit.choice())
+        fit, reason = choose_ranks(pair, gpus, partial(find_link, config.link))
+        log.info("%s", reason)
+    else:
+        fit = Fit(pair, gpus)
     for finding in fit.findings():
         if finding.level != "problem":
             log.info("forecast for %s: %s", finding.topic, finding.text)
@@ -48,9 +59,18 @@ def fit_to_cards(
     return replace(config, tensor_parallel_size=fit.pair.config.tensor_parallel_size)
 
 
+def _fullest_node() -> Node:
+    return max(live_nodes(), key=lambda node: node.gpus)
+
+
+def cluster_link(setting: str) -> Link:
+    """On the node of `cluster_gpus`."""
+    return on_nodes([_fullest_node()], link_here, setting)[0]
+
+
 def cluster_gpus() -> tuple[int, ...]:
     """The bytes of each card on the Ray node that has most. A task that is given no GPU still sees them all."""
-    node = max(live_nodes(), key=lambda node: node.gpus)
+    node = _fullest_node()
     count = node.gpus
     if not count:
         return ()

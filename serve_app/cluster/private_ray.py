@@ -38,6 +38,7 @@ def _environment(folder: Path, cluster_token: Path | None) -> dict[str, str]:
     caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     kept_in_view = {
         "HF_HOME": caches / "huggingface",  # the token and the models
+        "XDG_CACHE_HOME": caches,
         "TRITON_HOME": Path.home(),
         "CUDA_CACHE_PATH": Path.home() / ".nv" / "ComputeCache",
         "PYTHONUSERBASE": site.getuserbase(),

@@ -7,6 +7,7 @@ import pytest
 
 from coppice.cli import main
 from coppice.config import EngineConfig, ServerConfig
+from coppice.doctor.projection import HOST_MEMORY
 from coppice.errors import ConfigError
 from serve_app import deployments, launch
 from tests.cards import A6000, THE_27B
@@ -45,6 +46,12 @@ def test_serve_takes_two_cards_for_the_27b_and_says_so(two_cards, caplog):
         main(["serve", THE_27B["model"], "--drafter", THE_27B["drafter"]])
     assert two_cards[0].tensor_parallel_size == 2
     assert "so it will be 2" in caplog.text and "one stream of 262144" in caplog.text
+
+
+def test_a_model_that_fits_one_card_takes_two_if_the_link_is_fast_enough(two_cards, monkeypatch):
+    int4 = THE_27B | {"model": THE_27B["model"] + "-int4", "max_model_len": 65536}
+    monkeypatch.setattr(deployments, "cluster_link", lambda _: HOST_MEMORY)
+    assert deployments.build(int4).tensor_parallel_size == 2
 
 
 def test_a_size_of_one_stays_and_is_refused_before_the_download(two_cards, capsys):

@@ -1,0 +1,38 @@
+"""The number of ranks that a server takes when it is given none."""
+
+import pytest
+
+from coppice import EngineConfig
+from coppice.doctor.projection import HOST_MEMORY, Link
+from coppice.doctor.ranks import choose_ranks
+from coppice.errors import ConfigError
+from coppice.pair import resolve
+from tests import parity
+from tests.cards import A6000, THE_27B
+
+INT4 = THE_27B | {"model": THE_27B["model"] + "-int4", "max_model_len": 65536}
+FOUR_SLOW_LANES = Link(110e-6, 420e-6, 3e9)
+
+
+def broken():
+    raise ConfigError("the link between the GPUs failed")
+
+
+def not_needed():
+    raise AssertionError("the link was tried")
+
+
+@pytest.mark.parametrize(
+    ("settings", "card", "find_link", "ranks", "reason"),
+    [
+        (THE_27B, 2 * A6000, lambda: HOST_MEMORY, 2, "times as fast as 1"),
+        (INT4, A6000, lambda: FOUR_SLOW_LANES, 1, "two are projected to be 0."),
+        (INT4, A6000, broken, 1, "but the link between the GPUs failed"),
+        (THE_27B, A6000, not_needed, 2, "is the least that holds"),
+        (vars(parity.config()), A6000, not_needed, 1, "is the least that holds"),
+    ],
+)
+def test_two_cards_are_both_used_where_that_is_needed_or_faster(settings, card, find_link, ranks, reason):
+    choice = choose_ranks(resolve(EngineConfig(**settings)), [card] * 2, find_link)
+    assert choice.fit.pair.config.tensor_parallel_size == ranks
+    assert f"it will be {ranks}" in choice.reason and reason in choice.reason
