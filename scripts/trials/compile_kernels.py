@@ -30,6 +30,7 @@ from coppice.steps.plan import Admission, Span, StepPlan, TreeSegment
 from coppice.steps.reports import CacheSize
 from coppice.workers.group import Workers
 from coppice_kernels import fused
+from coppice_kernels.channel import INBOX_BYTES, Channel
 from coppice_kernels.fused import hardware
 from coppice_kernels.int8_kv import Int8Kv
 from coppice_kernels.layouts import OFFER, TALLY, Choices, History
@@ -97,6 +98,11 @@ def launch_other_models_kernels() -> None:
     integers = empty(16, 64).int()
     for mask, cache in product((None, empty(16, 16, dtype=torch.int8)), (kv, Int8Kv.encode(kv))):
         fused.latent_attention(empty(16, 64, 576), cache, cache, integers, integers[0], integers[0], mask, 1.0)
+    inbox = empty(INBOX_BYTES, dtype=torch.uint8)
+    channel = Channel.between(inbox, inbox, inbox.device, 1)
+    fused.exchange(integers, channel)
+    for rows in (32, 64, 128):
+        fused.packed_exchange(empty(rows, 6144), packed("bf12"), channel)
     fused.gather_rows(empty(248320, 5120), integers)
     fused.thin_product(empty(32, 5120), empty(96, 5120))
     history = History(integers[0], integers, integers[0, :16], integers[0, :16], integers[0, :16])

@@ -86,6 +86,14 @@ def test_bench_rounds_forces_the_accepted_length(hybrid, capsys):
     assert main([*command, "--accept", "17"]) == 2 and "accept is 17" in capsys.readouterr().err
 
 
+@pytest.mark.slow
+def test_bench_rounds_joins_real_ranks_and_says_so(hybrid, capsys):
+    flags = f"--model {hybrid.folder} --speculation off --device cpu --context 9 --rounds 3 --warm-up-rounds 1 --json"
+    assert main(["bench", "rounds", *flags.split(), "--tensor-parallel-size", "2", "--link", "host"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["link"] == "2 real ranks, by host memory" and report["link_ms"] < report["round_ms"]
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [

@@ -48,6 +48,7 @@ def test_serve_takes_two_cards_for_the_27b_and_says_so(two_cards, caplog):
     assert "so it will be 2" in caplog.text and "one stream of 262144" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_model_that_fits_one_card_takes_two_if_the_link_is_fast_enough(two_cards, monkeypatch):
     int4 = THE_27B | {"model": THE_27B["model"] + "-int4", "max_model_len": 65536}
     monkeypatch.setattr(deployments, "cluster_link", lambda _: HOST_MEMORY)
