@@ -32,7 +32,7 @@ from coppice.workers.group import Workers
 from coppice_kernels import fused
 from coppice_kernels.channel import INBOX_BYTES, Channel
 from coppice_kernels.fused import hardware
-from coppice_kernels.int8_kv import Int8Kv
+from coppice_kernels.int8_kv import Int8Kv, Kv
 from coppice_kernels.layouts import OFFER, TALLY, Choices, History
 from coppice_kernels.packing import Codes, Format, Packed, pack, pair_scales, stack_experts
 from coppice_kernels.twelve_bits import pack_twelve_bits
@@ -91,12 +91,14 @@ def launch_other_models_kernels() -> None:
     for rows in (16, 2048):
         routes = fused.route(empty(rows, 256).float(), None, 8, True, 1.0)
         quantised = packed("int4"), pair_scales(packed("int4", 32)), packed("fp8")
-        for weights in (empty(2, 5120, 6144), *(stack_experts([expert]) for expert in quantised)):
+        experts: list[torch.Tensor | Packed] = [empty(2, 5120, 6144), *(stack_experts([one]) for one in quantised)]
+        for weights in experts:
             outputs = fused.expert_product(empty(rows, 6144), weights, routes)
     fused.combine(outputs, routes.weights, None, None)
     kv = empty(1, 9, 4096, 64)
     integers = empty(16, 64).int()
-    for mask, cache in product((None, empty(16, 16, dtype=torch.int8)), (kv, Int8Kv.encode(kv))):
+    caches: list[Kv] = [kv, Int8Kv.encode(kv)]
+    for mask, cache in product((None, empty(16, 16, dtype=torch.int8)), caches):
         fused.latent_attention(empty(16, 64, 576), cache, cache, integers, integers[0], integers[0], mask, 1.0)
     inbox = empty(INBOX_BYTES, dtype=torch.uint8)
     channel = Channel.between(inbox, inbox, inbox.device, 1)
