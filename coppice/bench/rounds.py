@@ -37,6 +37,7 @@ from .stand_in import beside_a_stand_in
 
 _TEMPERATURE = Kind("a number of at least 0", float, lambda value: type(value) in (int, float) and value >= 0)
 _PROBE_ROUNDS = 32
+Probe = Callable[[Workers, StepPlan], dict[str, Any]]  # gives more figures, from rank 0 and a round that it may repeat
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,7 +87,8 @@ def _fitted(config: EngineConfig, bench: RoundsConfig) -> EngineConfig:
         raise ConfigError(f"accept is {bench.accept}; it may be at most tree_nodes and the longest path, {width}")
     joining = -(-(bench.streams - 1) * bench.context // LEAST_SPAN) + bench.streams  # earlier streams decode meanwhile
     length = bench.context + joining * (bench.accept or width)
-    length += (bench.warm_up_rounds + bench.rounds + _PROBE_ROUNDS) * width
+    each = max(bench.accept, 2) if bench.accept else width  # beside a forced path, the root has only leaves
+    length += (bench.warm_up_rounds + bench.rounds + _PROBE_ROUNDS) * each + width
     if length > pair.target.max_positions:
         raise ConfigError(
             f"context and rounds need up to {length} positions and the model has {pair.target.max_positions}; lower one"
@@ -138,7 +140,12 @@ def _target_of(bench: RoundsConfig) -> Callable[..., TargetWorker]:
 
 
 def measure(
-    config: EngineConfig, bench: RoundsConfig, ranks: Ranks | None = None, *, profile: bool = False
+    config: EngineConfig,
+    bench: RoundsConfig,
+    ranks: Ranks | None = None,
+    *,
+    profile: bool = False,
+    probe: Probe | None = None,
 ) -> dict[str, Any]:
     """Figures for one engine in this process. With tensor parallelism it is rank 0, by default with no link."""
     config = _fitted(config, bench)
@@ -159,7 +166,8 @@ def measure(
         figures["kernels_ms"] = kernel_milliseconds(engine.step)
     # These rounds go round the scheduler and may write to pages that are not theirs, so they come last.
     plan = replace(executor.last_plan, new_pages=())
-    return figures | {"weight_bytes": weight_bytes(workers, plan), "stages_ms": stage_milliseconds(workers, plan)}
+    figures |= {"weight_bytes": weight_bytes(workers, plan), "stages_ms": stage_milliseconds(workers, plan)}
+    return figures | (probe(workers, plan) if probe else {})
 
 
 def _measure_with_link(config: EngineConfig, bench: RoundsConfig, device: torch.device) -> dict[str, Any]:
@@ -179,11 +187,18 @@ def _measure_with_link(config: EngineConfig, bench: RoundsConfig, device: torch.
         return _time_rounds(engine, bench) | {"link": f"{size} real ranks, by {link.way}"}
 
 
-def bench_rounds(config: EngineConfig, bench: RoundsConfig, *, profile: bool = False) -> dict[str, Any]:
+def bench_rounds(
+    config: EngineConfig,
+    bench: RoundsConfig,
+    *,
+    profile: bool = False,
+    probe: Probe | None = None,
+    with_plain: bool = True,
+) -> dict[str, Any]:
     _fitted(config, bench)
     device = choose_device(config)
     bandwidth = read_bandwidth(device)
-    figures = measure(config, bench, profile=profile)
+    figures = measure(config, bench, profile=profile, probe=probe)
     figures |= {"link": "none: one rank", "link_ms": 0.0}
     measure_plain: Callable[[EngineConfig, RoundsConfig], dict[str, Any]] = measure
     if config.tensor_parallel_size > 1:
@@ -194,7 +209,7 @@ def bench_rounds(config: EngineConfig, bench: RoundsConfig, *, profile: bool = F
             measure_plain = partial(_measure_with_link, device=device)
         figures |= linked
     plain = figures
-    if method_of(config).drafts:
+    if method_of(config).drafts and with_plain:
         plain = measure_plain(config.without_speculation(), replace(bench, accept=None))
     return {
         "format_version": 1,
@@ -205,6 +220,6 @@ def bench_rounds(config: EngineConfig, bench: RoundsConfig, *, profile: bool = F
         **asdict(bench),
         "read_gb_per_second": round(bandwidth / 1e9, 1),
         "floor_ms": round(figures["weight_bytes"] / bandwidth * 1e3, 3),
-        "plain_step_ms": plain["round_ms"],
+        "plain_step_ms": plain["round_ms"] if with_plain else None,
         **figures,
     }

@@ -1,4 +1,4 @@
-"""Check a set-up, or write the config that a drafter lacks. The status is 1 if a problem is found."""
+"""Check a set-up, time its rounds, or write the config that a drafter lacks. The status is 1 if a problem is found."""
 
 import argparse
 import logging
@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, fields, replace
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from ..config import EngineConfig, ServerConfig
 from ..doctor.drafters import bare_weights, check_drafter, repair
@@ -15,6 +16,7 @@ from ..doctor.link import check_link, link_here
 from ..doctor.memory import Fit
 from ..doctor.projection import HOST_MEMORY
 from ..doctor.ranks import choose_ranks
+from ..doctor.speed import Load
 from ..doctor.vision import check_vision
 from ..errors import ConfigError
 from ..link.processes import visible_gpus
@@ -24,12 +26,18 @@ from ..text.prompts import read_prompts
 from ..text.tokenizer import Tokenizer, has_tokenizer
 from ..weights.hub import is_hub_id
 from ..weights.tensor_files import weight_files
+from . import doctor_speed
 
 log = logging.getLogger(__name__)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("config", type=Path, nargs="?", help="a file such as cluster.yaml, in place of the settings")
+    parser.add_argument("config", nargs="?", help="a file such as cluster.yaml, in place of the settings; or the model")
+    parser.add_argument("--speed", action="store_true", help="time a round and its parts, and name the largest gap")
+    parser.add_argument(
+        "--json", action="store_true", help="with --speed: print one object, with versions and hardware"
+    )
+    Load.add_flags(parser)
     parser.add_argument("--write", type=Path, metavar="DIR", help="leave the drafter here with its measured config")
     parser.add_argument(
         "--measure",
@@ -38,7 +46,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--prompts", type=Path, metavar="FILE", help="to measure on, in place of the built-in ones")
     parser.add_argument("--gpus", metavar="GIB,GIB", help="plan for cards of these sizes, not this machine's")
-    EngineConfig.add_flags(parser)
+    for flag in ("--host", "--port"):  # so that a server's command line can be pasted
+        parser.add_argument(flag, help=argparse.SUPPRESS)
+    ServerConfig.add_flags(parser)
     parser.set_defaults(run=run)
 
 
@@ -147,26 +157,63 @@ def _examine(config: EngineConfig, flags: argparse.Namespace, size_given: bool) 
         yield from check_drafter(_on_one_gpu(pair, host), prompts, flags.write)
 
 
-def _examine_file(flags: argparse.Namespace) -> Iterator[Finding]:
+class _SetUp(NamedTuple):
+    config: EngineConfig
+    size_given: bool
+    access_problem: str | None = None
+
+
+def _from_file(path: Path, flags: argparse.Namespace) -> list[_SetUp]:
     from serve_app.cluster.checkup import check_file
     from serve_app.cluster.preflight import access_problem
 
-    if given := [item.name for item in fields(EngineConfig) if item.name in flags]:
-        raise ConfigError(f"{given[0]} is given beside {flags.config}; set it in that file, or leave the file out")
-    schema, configs, sizes_given = check_file(flags.config)
-    for config, size_given in zip(configs, sizes_given, strict=True):
-        if problem := access_problem(schema.http_options.host, config):  # only the head knows whether it has a key
-            yield Finding("warning", "api_key", f"{problem}. Without one of these, a deployment is refused")
+    if given := [item.name for item in fields(ServerConfig) if item.name in flags]:
+        raise ConfigError(f"{given[0]} is given beside {path}; set it in that file, or leave the file out")
+    schema, configs, sizes_given = check_file(path)
+    return [
+        _SetUp(config, size_given, access_problem(schema.http_options.host, config))
+        for config, size_given in zip(configs, sizes_given, strict=True)
+    ]
+
+
+def _set_ups(flags: argparse.Namespace) -> list[_SetUp]:
+    if flags.config:
+        path = Path(flags.config)
+        if path.suffix in (".yaml", ".yml") or path.is_file():
+            return _from_file(path, flags)
+        if vars(flags).setdefault("model", flags.config) != flags.config:
+            raise ConfigError(f"model is given twice, as {flags.config} and as --model {flags.model}; keep one")
+    servers_own = {item.name for item in fields(ServerConfig)} - {item.name for item in fields(EngineConfig)}
+    kind = ServerConfig if flags.speed or servers_own & set(vars(flags)) else EngineConfig
+    return [_SetUp(kind.from_flags(flags), "tensor_parallel_size" in flags)]
+
+
+def _findings(flags: argparse.Namespace) -> Iterator[Finding]:
+    for config, size_given, access_problem in _set_ups(flags):
+        if access_problem:  # only the head knows whether it has a key
+            yield Finding("warning", "api_key", f"{access_problem}. Without one of these, a deployment is refused")
         yield from _examine(config, flags, size_given)
 
 
+def _time_rounds(flags: argparse.Namespace) -> None:
+    if flags.write or flags.measure or flags.prompts:
+        raise ConfigError("--speed times rounds on random prompts; run --write, --measure and --prompts without it")
+    (config, size_given, _), *others = _set_ups(flags)
+    if others:
+        raise ConfigError(f"{flags.config} has several applications, and --speed times one; give a file with that one")
+    host = _planned(_container(), flags.gpus)
+    load = Load.from_flags(flags)
+    doctor_speed.run(config, load, host, size_given=size_given, is_planned=bool(flags.gpus), as_json=flags.json)
+
+
 def run(flags: argparse.Namespace) -> int:
-    if flags.config:
-        findings = _examine_file(flags)
-    else:
-        findings = _examine(EngineConfig.from_flags(flags), flags, "tensor_parallel_size" in flags)
+    if flags.speed:
+        _time_rounds(flags)
+        return 0
+    if flags.json or "context" in flags or "streams" in flags:
+        raise ConfigError("--json, --context and --streams are for --speed; add it, or leave them out")
     status = 0
-    for finding in findings:
+    for finding in _findings(flags):
         print(finding, flush=True)
         if finding.level == "problem":
             status = 1

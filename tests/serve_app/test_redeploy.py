@@ -40,7 +40,10 @@ def ray(models, tmp_path_factory):
 
 def deploy(ray, replicas, **args):
     command = [sys.executable, "-m", "coppice", "deploy", ray.config(replicas, **args)]
-    return subprocess.run(command, env=ray.environment, cwd=ROOT, capture_output=True, text=True, timeout=600)
+    done = subprocess.run(command, env=ray.environment, cwd=ROOT, capture_output=True, text=True, timeout=600)
+    if not done.returncode:
+        ray.running = args
+    return done
 
 
 def post(ray, key="", **body):
@@ -119,10 +122,13 @@ def test_a_drafter_that_is_cut_short_leaves_the_old_version_serving(ray, models,
     assert ranks(ray) == before and post(ray).status_code == 200
 
 
-def test_a_change_to_the_api_alone_keeps_the_weights(ray, models):
+def test_a_change_to_the_api_alone_keeps_the_weights(ray):
     before = ranks(ray)
-    ray.deploy(2, **models["b"] | {"api_key": "new", "served_model_name": "c", "chat_template": "t3 t4"})
+    changes = {"api_key": "new", "served_model_name": "c", "chat_template": "b {{ messages[-1].content }}"}
+    ray.deploy(2, **ray.running | changes)
     wait_for(lambda: status(ray)["status"] == "RUNNING", "the new ingress")
+    chat = {"messages": [{"role": "user", "content": "c"}]}
+    assert httpx.post(f"{ray.url}/tokenize", json=chat, headers={"x-api-key": "new"}).json()["count"] == 2
     assert post(ray).status_code == 401 and post(ray, "new").json()["model"] == "c"
     assert ranks(ray) == before and len(before) == 2
 
