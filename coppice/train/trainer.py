@@ -21,7 +21,7 @@ from .student import Student
 _FORMAT_VERSION = 1
 _WARM_UP = 0.02
 _REPORT_SECONDS = 15
-_HELD_OUT_SEQUENCES = 32  # at least, in at least two batches
+_HELD_OUT_SEQUENCES = 32  # scored in each check, if there are so many; never fewer than two batches
 _MOST_STEPS_BETWEEN_CHECKS = 25
 log = logging.getLogger(__name__)
 
@@ -34,6 +34,9 @@ class _Pool:
         # Any token of an answer but its last can be an anchor.
         self._choices = np.array([answer.output_length - 1 for answer in answers])
         self._ends = self._choices.cumsum()
+
+    def __len__(self) -> int:
+        return len(self._answers)
 
     def draw(self, config: TrainConfig, step: int) -> tuple[list[Answer], np.ndarray]:
         random = np.random.default_rng([config.seed, step])
@@ -153,7 +156,7 @@ class Trainer:
     def _check(self, unseen: _Pool) -> None:
         """Score the same held-out blocks as ever, and keep the weights if they are the best so far."""
         config = self._config
-        batches = range(max(-(-_HELD_OUT_SEQUENCES // config.batch_size), 2))
+        batches = range(max(-(-min(_HELD_OUT_SEQUENCES, len(unseen)) // config.batch_size), 2))
         losses = self._ranks.sum(torch.stack([self._losses(unseen, number) for number in batches]).mean(0))
         if not losses.isfinite().all():
             return
