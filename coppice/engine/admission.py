@@ -109,7 +109,7 @@ class Admitter:
         sequence = one.sequence
         keeps_output = self._reuses_output and not one.tokens_to_prefill
         length = len(sequence.tokens) - 1 if keeps_output else one.prefilled
-        self._cache.release(one.lease, one.prefilled, length, one.slot if ended else None)
+        self._cache.release(one.allocation, one.prefilled, length, one.slot if ended else None)
         self._free_slots.append(one.slot)
         del self.running[sequence.request.id]
 
@@ -165,9 +165,11 @@ class Admitter:
         request = sequence.request
         length = len(sequence.tokens)
         del self._waiting[request.id]
-        lease = self._cache.lease(request, sequence.keys, hit, length)
+        allocation = self._cache.allocate(request, sequence.keys, hit, length)
         cached = hit.tokens
-        one = Running(sequence, self._free_slots.pop(), lease, length, cached, sequence.reuse(hit), prefilled=cached)
+        one = Running(
+            sequence, self._free_slots.pop(), allocation, length, cached, sequence.reuse(hit), prefilled=cached
+        )
         self.running[request.id] = one
         sampling = request.sampling
         needs_tokens = sampling.penalised or sampling.constrained or sequence.scores_prompt
@@ -179,7 +181,7 @@ class Admitter:
             sequence.limit - length,
             prompt_length=len(request.prompt_token_ids) - request.resumed_tokens,
             tokens=tuple(sequence.tokens) if needs_tokens else (),
-            snapshot=lease.snapshot_slot,
+            snapshot=allocation.snapshot_slot,
             trace=request.trace,
             images=tuple(replace(image, file=b"") for image in request.images),
             score_prompt=sequence.scores_prompt,

@@ -78,8 +78,8 @@ class TreeFiller:
             step.add(TreeSegment(one.slot, nodes), one)
             if need:
                 pages = self._pages.take(need)
-                step.new_pages.append(NewPages(one.slot, len(one.lease.pages), pages))
-                one.lease.pages += pages
+                step.new_pages.append(NewPages(one.slot, len(one.allocation.pages), pages))
+                one.allocation.pages += pages
         for _ in range(len(decoding), batch):
             step.add(TreeSegment(self._null_slot, nodes), None)
         return batch, nodes
@@ -153,20 +153,20 @@ class SpanFiller:
             return None
         one, admission = admitted
         step.admissions.append(admission)
-        step.new_pages.append(NewPages(one.slot, 0, list(one.lease.pages)))
+        step.new_pages.append(NewPages(one.slot, 0, list(one.allocation.pages)))
         return one
 
     def _add_span(self, step: Filling, one: Running, most: int) -> Span:
         start = one.prefilled
         end = min(start + most // self._unit * self._unit, one.prompt_length)
         snapshot = None
-        cuts = one.lease.cuts
-        if cuts and cuts[-1] <= end:
+        due = one.allocation.snapshots_due
+        if due and due[-1] <= end:
             # Running on past the last snapshot spares the prompt's last few tokens another step.
-            runs_on = len(cuts) == 1 and end == one.prompt_length and end - cuts[-1] <= MOST_TOKENS_PAST_A_SNAPSHOT
-            end = end if runs_on else cuts[-1]
-            later_tokens = end - cuts[-1]
-            slot = self._cache.cut(one.lease)
+            runs_on = len(due) == 1 and end == one.prompt_length and end - due[-1] <= MOST_TOKENS_PAST_A_SNAPSHOT
+            end = end if runs_on else due[-1]
+            later_tokens = end - due[-1]
+            slot = self._cache.take_snapshot_slot(one.allocation)
             snapshot = None if slot is None else SpanSnapshot(slot, later_tokens)
         one.prefilled = end
         if not one.tokens_to_prefill:

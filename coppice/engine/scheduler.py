@@ -60,7 +60,7 @@ class Scheduler:
         """Call this before all else. It goes through whole prompts, so it is done while the device is at work."""
         for segment, owner in zip(step.plan.segments, step.owners, strict=True):
             if owner and isinstance(segment, Span):
-                self._cache.keep(owner.lease, owner.prefilled)
+                self._cache.keep(owner.allocation, owner.prefilled)
 
     def _fill(self, step: Filling) -> None:
         """Trees ride with spans where they can. Otherwise prefills and rounds take turns."""

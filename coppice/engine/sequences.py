@@ -9,7 +9,7 @@ from coppice_kernels.layouts import PAGE_SIZE, pages_for
 
 from ..request import FinishReason, Logprobs, Request, Reuse
 from ..vision.places import Image
-from .prefixes.cache import Lease
+from .prefixes.cache import Allocation
 from .prefixes.keys import Keys
 from .prefixes.search import Hit
 
@@ -81,7 +81,7 @@ class Running:
 
     sequence: Sequence
     slot: int
-    lease: Lease
+    allocation: Allocation
     prompt_length: int  # what is prefilled: after a preemption, the earlier output too
     cached: int  # the tokens of it that the prefix cache had
     reuse: Reuse
@@ -112,4 +112,4 @@ class Running:
         """The pages that it lacks, should every step in flight and one more round all accept their longest paths."""
         longest = min(len(self.sequence.tokens) + self.most_owed + width, self.sequence.limit)
         cached = longest - 1  # the newest token is never in the cache
-        return max(pages_for(cached) - len(self.lease.pages), 0)
+        return max(pages_for(cached) - len(self.allocation.pages), 0)

@@ -22,8 +22,8 @@ MEMORY_POLL_SECONDS = 0.1
 
 
 @dataclass
-class Lease:
-    """A seated sequence's pages, and its snapshots that are still to be made."""
+class Allocation:
+    """A running sequence's pages, and its snapshots that are still to be made."""
 
     keys: Keys
     pages: list[int]
@@ -32,7 +32,7 @@ class Lease:
     tiers: list[Tier]  # the lower ones that it is saved to
     resume_points: set[int]  # the positions from which later turns are likely to go on
     generation: int  # how often the cache had been cleared; after the next time, it leaves nothing there
-    cuts: list[int] = field(default_factory=list)  # positions where recurrent state is still to be saved, falling
+    snapshots_due: list[int] = field(default_factory=list)  # their positions, falling
     offered: int = 0  # the pages that the lower tiers have been offered
     to_revalue: int = 0  # the tokens that were found; raising their worth waits until its first step is under way
 
@@ -117,7 +117,7 @@ class PrefixCache:
         """Of the free ones."""
         return pages_for(length) - self.pages.in_use(hit.pages)
 
-    def lease(self, request: Request, keys: Keys, hit: Hit, length: int) -> Lease:
+    def allocate(self, request: Request, keys: Keys, hit: Hit, length: int) -> Allocation:
         """Pages for a prompt of `length` tokens. The hit must be ready."""
         pages = [self.pages.by_entry[entry] for entry in hit.pages]
         self.pages.hold(pages)
@@ -133,89 +133,91 @@ class PrefixCache:
         tiers = self._lower.with_room_for(len(pages) if self._recurrent else 1)
         positions = (request.stable_tokens or length, request.turn_start)
         resume_points = {min(position, length - 1) // PAGE_SIZE * PAGE_SIZE for position in positions}
-        lease = Lease(keys, pages, snapshot_slot, worth(length, time.time()), tiers, resume_points, self._generation)
+        allocation = Allocation(
+            keys, pages, snapshot_slot, worth(length, time.time()), tiers, resume_points, self._generation
+        )
         if self._recurrent:
-            lease.cuts = self._cuts(lease, hit, length)
-        lease.to_revalue = hit.matched * PAGE_SIZE
-        return lease
+            allocation.snapshots_due = self._snapshot_positions(allocation, hit, length)
+        allocation.to_revalue = hit.matched * PAGE_SIZE
+        return allocation
 
-    def _cuts(self, lease: Lease, hit: Hit, length: int) -> list[int]:
+    def _snapshot_positions(self, allocation: Allocation, hit: Hit, length: int) -> list[int]:
         """Where later turns will resume, where this prompt parts from one seen before, and at intervals between.
 
         A snapshot that the device already has at such a place is marked as just used.
         """
-        pages = lease.keys.upto(length - 1)
-        ends = lease.resume_points | {hit.matched * PAGE_SIZE, hit.tokens // PAGE_SIZE * PAGE_SIZE}
-        cuts = set(range(0, length, SNAPSHOT_INTERVAL) if lease.tiers else ())
+        pages = allocation.keys.upto(length - 1)
+        ends = allocation.resume_points | {hit.matched * PAGE_SIZE, hit.tokens // PAGE_SIZE * PAGE_SIZE}
+        positions = set(range(0, length, SNAPSHOT_INTERVAL) if allocation.tiers else ())
         for end in sorted(ends - {0}, reverse=True):
             if self._snapshots.use(pages[end // PAGE_SIZE - 1].snapshot):
-                cuts.discard(end)
+                positions.discard(end)
             else:
-                cuts.add(end)
-        return sorted((cut for cut in cuts if cut > hit.tokens), reverse=True)
+                positions.add(end)
+        return sorted((position for position in positions if position > hit.tokens), reverse=True)
 
-    def cut(self, lease: Lease) -> int | None:
-        """The slot for the snapshot at the lease's next cut. None if it is not to be made.
+    def take_snapshot_slot(self, allocation: Allocation) -> int | None:
+        """The slot for the next snapshot that is due. None if it is not to be made.
 
         That is when a restore has the only slot, or the cache has been cleared.
         """
-        end = lease.cuts.pop()
-        slot = self._snapshots.take() if lease.generation == self._generation else None
+        end = allocation.snapshots_due.pop()
+        slot = self._snapshots.take() if allocation.generation == self._generation else None
         if slot is not None:
-            in_passing = end % SNAPSHOT_INTERVAL == 0 and end not in lease.resume_points
-            self._snapshots.publish(lease.keys.upto(end)[-1].snapshot, slot, in_passing=in_passing)
+            in_passing = end % SNAPSHOT_INTERVAL == 0 and end not in allocation.resume_points
+            self._snapshots.publish(allocation.keys.upto(end)[-1].snapshot, slot, in_passing=in_passing)
         return slot
 
-    def keep(self, lease: Lease, length: int) -> None:
+    def keep(self, allocation: Allocation, length: int) -> None:
         """Offer the first `length` tokens for reuse. The step that computes them must have taken its moves already."""
-        if lease.to_revalue:
-            self._revalue(lease, lease.to_revalue)
-            lease.to_revalue = 0
-        if self._enabled and lease.generation == self._generation:
-            self._keep(lease, lease.keys.upto(length), length)
+        if allocation.to_revalue:
+            self._revalue(allocation, allocation.to_revalue)
+            allocation.to_revalue = 0
+        if self._enabled and allocation.generation == self._generation:
+            self._keep(allocation, allocation.keys.upto(length), length)
 
-    def _keep(self, lease: Lease, entries: list[Entry], length: int) -> None:
-        self.pages.publish(entries, lease.pages)
+    def _keep(self, allocation: Allocation, entries: list[Entry], length: int) -> None:
+        self.pages.publish(entries, allocation.pages)
         complete = max(length - self._late_rows, 0) // PAGE_SIZE
-        for number, entry in enumerate(entries[lease.offered :], lease.offered):
+        for number, entry in enumerate(entries[allocation.offered :], allocation.offered):
             if number < complete:
-                self._lower.save(entry, lease.pages[number], lease.worth, lease.tiers)
+                self._lower.save(entry, allocation.pages[number], allocation.worth, allocation.tiers)
             if (slot := self._snapshots.by_entry.get(entry.snapshot)) is not None:
-                resumed_from = entry.tokens in lease.resume_points
-                value = lease.worth if resumed_from else worth(min(entry.tokens, SNAPSHOT_INTERVAL), time.time())
-                self._lower.save(entry.snapshot, slot, value, lease.tiers)
-        lease.offered = complete
+                resumed_from = entry.tokens in allocation.resume_points
+                value = allocation.worth if resumed_from else worth(min(entry.tokens, SNAPSHOT_INTERVAL), time.time())
+                self._lower.save(entry.snapshot, slot, value, allocation.tiers)
+        allocation.offered = complete
 
-    def release(self, lease: Lease, prefilled: int, length: int, ended_in_slot: int | None) -> None:
+    def release(self, allocation: Allocation, prefilled: int, length: int, ended_in_slot: int | None) -> None:
         """The device has at least `length` tokens, `prefilled` of them from the prompt.
 
         A hybrid's output can be reused only if its sequence has ended, since its state may otherwise be further on.
         """
-        lease.worth = max(lease.worth, worth(max(length, 1), time.time()))
+        allocation.worth = max(allocation.worth, worth(max(length, 1), time.time()))
         if not self._recurrent:
-            self.keep(lease, length)
-        elif ended_in_slot is not None and length > prefilled and lease.generation == self._generation:
-            self._keep_answer(lease, length, ended_in_slot)
-        self._revalue(lease, length)
-        self.pages.release(lease.pages)
+            self.keep(allocation, length)
+        elif ended_in_slot is not None and length > prefilled and allocation.generation == self._generation:
+            self._keep_answer(allocation, length, ended_in_slot)
+        self._revalue(allocation, length)
+        self.pages.release(allocation.pages)
 
-    def _keep_answer(self, lease: Lease, length: int, slot: int) -> None:
+    def _keep_answer(self, allocation: Allocation, length: int, slot: int) -> None:
         """Keep the state at the end of an answer, unless there is a snapshot at the start of its last page."""
-        entries = lease.keys.upto(length - 1)
+        entries = allocation.keys.upto(length - 1)
         last_snapshot = next((entry.tokens for entry in reversed(entries) if entry.snapshot in self._anywhere), 0)
         if length - last_snapshot < PAGE_SIZE or (snapshot_slot := self._snapshots.take()) is None:
             return
-        self._keep(lease, entries, length)
-        tail = lease.keys.tail(length)
-        tail_page = lease.pages[len(entries)]
+        self._keep(allocation, entries, length)
+        tail = allocation.keys.tail(length)
+        tail_page = allocation.pages[len(entries)]
         self._lower.moves.append(Snapshot(slot, snapshot_slot))
         self._snapshots.publish(tail.snapshot, snapshot_slot)
         self.pages.publish([tail], [tail_page])
         value = worth(length - last_snapshot, time.time())
-        self._lower.save(tail, tail_page, value, lease.tiers)
-        self._lower.save(tail.snapshot, snapshot_slot, value, lease.tiers)
+        self._lower.save(tail, tail_page, value, allocation.tiers)
+        self._lower.save(tail.snapshot, snapshot_slot, value, allocation.tiers)
 
-    def _revalue(self, lease: Lease, length: int) -> None:
+    def _revalue(self, allocation: Allocation, length: int) -> None:
         """Its pages and its last snapshot are worth the whole prefix.
 
         An earlier snapshot saves only the way from the one before, so old turns give way before a conversation does.
@@ -224,14 +226,14 @@ class PrefixCache:
         for tier in (self._lower.host, self._lower.disk):
             if not tier.sizes:
                 continue
-            pages = lease.keys.upto(length)
+            pages = allocation.keys.upto(length)
             for entry in pages:
-                tier.raise_worth(entry, lease.worth)
+                tier.raise_worth(entry, allocation.worth)
             snapshots = [entry.snapshot for entry in pages if entry.snapshot in tier.sizes]
             previous = 0
             for entry in snapshots:
-                if entry is snapshots[-1] or entry.tokens in lease.resume_points:
-                    tier.raise_worth(entry, lease.worth)
+                if entry is snapshots[-1] or entry.tokens in allocation.resume_points:
+                    tier.raise_worth(entry, allocation.worth)
                 else:
                     saved = SNAPSHOT_INTERVAL if entry.tokens % SNAPSHOT_INTERVAL == 0 else entry.tokens - previous
                     tier.set_worth(entry, worth(saved, now))

@@ -138,8 +138,12 @@ class Mover:
 
     def _hand_over(self, moves: Sequence[Move]) -> None:
         task = self._thread.submit(self._carry_out, moves, mark_queued_work(self._device))
-        self._last_saves |= {move.location: task for move in moves if isinstance(move, Save)}
+        saved = [move.location for move in moves if isinstance(move, Save)]
+        self._last_saves |= dict.fromkeys(saved, task)
         self._tasks += task, self._thread.submit(self._tidy, _SPARE_BYTES)
+        for pool in {self._kind(location).pool for location in saved}:
+            # A conversation's next turn waits for the save of its last answer, which should not have to pin memory.
+            self._tasks.append(self._thread.submit(pool.reserve))
 
     def _carry_out(self, moves: Sequence[Move], after_queued_work: Callable[[], None]) -> None:
         """Memory is found for every save first, while the device is still computing what they will copy."""

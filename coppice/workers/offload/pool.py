@@ -5,6 +5,7 @@ import mmap
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -49,6 +50,11 @@ class Pool:
         buffer = slab.buffers[index]
         weakref.finalize(buffer, slab.free.append, index).atexit = False
         return torch.from_numpy(buffer)
+
+    def reserve(self) -> None:
+        """Have a buffer ready for the next `take`, if there is memory for one."""
+        with suppress(MemoryError):
+            self.take()
 
     def retire(self, spare_bytes: int) -> set[int]:
         """Give up the emptiest slabs, as long as the others have room for all that is in use and for `spare_bytes`.
