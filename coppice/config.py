@@ -34,14 +34,17 @@ class EngineConfig(Settings):
     drafter: str | None = setting(None, TEXT, "a DFlash drafter's hub id or folder; the default model's is bundled")
     revision: str | None = setting(None, TEXT, "the model's branch, tag or commit on the hub")
     drafter_revision: str | None = setting(None, TEXT, "the drafter's")
+    drafter_head: str | None = setting(None, TEXT, "a Weaver head for the drafter: a hub id, or a folder with one .pth")
+    drafter_head_revision: str | None = setting(None, TEXT, "that head's branch, tag or commit on the hub")
+    drafter_window: int | None = setting(None, whole(2), "the most tokens that any of the drafter's layers looks back")
     tokenizer: str | None = setting(
         None, TEXT, "a hub id or folder with the tokenizer and chat template, if not the model's"
     )
     hf_overrides: Mapping[str, Any] | None = setting(None, OBJECT, "changes to the model's config.json, such as YaRN")
     speculation: str = setting(
         "tree",
-        one_of("off", "chain", "tree", "mtp", "copy"),
-        "what a round verifies; with no drafter, mtp (the model's own head) or else copy (from the request's text)",
+        one_of("off", "chain", "tree", "mtp", "both", "copy"),
+        "what a round verifies; with no drafter, mtp (the model's own head) or else copy; both is tree with mtp's help",
     )
     tree_nodes: int | str = setting(
         "auto",
@@ -139,6 +142,10 @@ class EngineConfig(Settings):
     @property
     def drafter_source(self) -> str | None:
         return self.drafter and at_revision(self.drafter, self.drafter_revision)
+
+    @property
+    def drafter_head_source(self) -> str | None:
+        return self.drafter_head and at_revision(self.drafter_head, self.drafter_head_revision)
 
 
 def _migrated(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -16,12 +16,14 @@ from .config import EngineConfig, ServerConfig
 from .errors import ConfigError, RequestError
 from .models.decoder import Target
 from .models.dflash import DFlash
-from .models.drafter_spec import DrafterSpec, misfit, mtp_spec, read_drafter
+from .models.drafter_spec import DrafterSpec, misfit, mtp_spec, read_drafter, weaver_misfit, within_window
 from .models.heads import ParentHead
 from .models.mtp import Mtp
 from .models.shards import Ranks, shard
 from .models.spec import TargetSpec
 from .models.target_spec import read_target
+from .models.weaver import Weaver
+from .models.weaver_spec import WEAVER_FILES, read_weaver, weaver_file
 from .numerics import Numerics, resolve_numerics
 from .request import SamplingParams
 from .speculation import Speculation, copies_spec, method_of, obstacle_to_learning, resolve_speculation
@@ -78,7 +80,10 @@ class Pair:
 
     @property
     def taps(self) -> tuple[int, ...]:
-        return self.drafter.taps if self.drafter else ()
+        if self.drafter is None:
+            return ()
+        needs_last = self.drafter.weaver or self.speculation.method.mtp_helps
+        return (*self.drafter.taps, len(self.target.stack.layers)) if needs_last else self.drafter.taps
 
     @cached_property
     def speculation(self) -> Speculation:
@@ -105,15 +110,25 @@ class Pair:
         shrinking = Shrinking(numerics.quantization, serving and numerics.packs_twelve_bits(device, dtype))
         return self._weights("model", device, dtype, self.target.quantisation, shrinking)
 
-    def drafter_weights(self, device: torch.device, dtype: torch.dtype, *, serving: bool = False) -> Weights:
-        assert self.drafter
+    def _drafter_shrinking(self, device: torch.device, dtype: torch.dtype, serving: bool) -> Shrinking:
         numerics = self.numerics
         format = numerics.drafter_format(device, dtype) if serving else numerics.drafter_quantization
-        twelve_bits = serving and numerics.packs_twelve_bits(device, dtype)
-        shrinking = Shrinking(None if format == "none" else format, twelve_bits)
-        if self.speculation.method.mtp:
-            return self._weights("model", device, dtype, self.target.quantisation, shrinking)
+        return Shrinking(None if format == "none" else format, serving and numerics.packs_twelve_bits(device, dtype))
+
+    def drafter_weights(self, device: torch.device, dtype: torch.dtype, *, serving: bool = False) -> Weights:
+        assert self.drafter
+        shrinking = self._drafter_shrinking(device, dtype, serving)
         return self._weights("drafter", device, dtype, self.drafter.quantisation, shrinking)
+
+    def mtp_weights(self, device: torch.device, dtype: torch.dtype, *, serving: bool = False) -> Weights:
+        shrinking = self._drafter_shrinking(device, dtype, serving)
+        return self._weights("model", device, dtype, self.target.quantisation, shrinking)
+
+    def weaver(self, device: torch.device, dtype: torch.dtype) -> Weaver:
+        assert self.drafter and self.drafter.weaver
+        if self.config.load_format == "dummy":
+            return Weaver.random(self.drafter.weaver, device, dtype)
+        return Weaver.read(_weaver_file(self.config), device, dtype)
 
     def head_weights(self, device: torch.device, dtype: torch.dtype) -> Weights:
         if self.config.load_format == "dummy":
@@ -145,24 +160,47 @@ def _folder(setting: str, name: str) -> Path:
     return folder
 
 
+def _weaver_file(config: EngineConfig) -> Path:
+    """`drafter_head`'s, or else the drafter's own."""
+    if config.drafter_head and (file := Path(config.drafter_head).expanduser()).is_file():
+        return file
+    if config.drafter_head_source:
+        return weaver_file("drafter_head", fetch("drafter_head", config.drafter_head_source, WEAVER_FILES))
+    return weaver_file("drafter", fetch("drafter", config.drafter_source or str(BUNDLED_DRAFTER), WEAVER_FILES))
+
+
 def _drafter(config: EngineConfig, target: TargetSpec) -> DrafterSpec:
-    if method_of(config).copies_alone:
+    method = method_of(config)
+    if config.drafter_head and not method.dflash:
+        raise ConfigError(
+            f"drafter_head is for a DFlash drafter, and speculation is {config.speculation}; "
+            "set drafter with speculation tree, or leave drafter_head out"
+        )
+    if method.copies_alone:
         if config.copy_drafts is False:
             raise ConfigError("speculation is copy and copy_drafts is false; leave one of them out")
         return copies_spec(target)
-    if method_of(config).mtp:
-        if not target.has_mtp:
-            raise ConfigError(
-                f"speculation is mtp, and {config.model} has no MTP head (mtp_num_hidden_layers); "
-                "use a drafter with speculation tree, or set it to off"
-            )
-        return mtp_spec(target)
+    if method.runs_mtp and not target.has_mtp:
+        raise ConfigError(
+            f"speculation is {config.speculation}, and {config.model} has no MTP head (mtp_num_hidden_layers); "
+            "use a drafter with speculation tree, or set it to off"
+        )
+    drafter = mtp_spec(target) if method.mtp else _dflash(config, target)
+    return within_window(drafter, config.drafter_window) if config.drafter_window else drafter
+
+
+def _dflash(config: EngineConfig, target: TargetSpec) -> DrafterSpec:
     drafter = read_drafter(_folder("drafter", config.drafter_source) if config.drafter_source else BUNDLED_DRAFTER)
     if problem := misfit(drafter, target):
         raise ConfigError(
             f"drafter {config.drafter} does not fit {config.model}: {problem}; use a drafter trained for this target"
         )
-    return drafter
+    if not (config.drafter_head or drafter.own_weaver):
+        return drafter
+    weaver, _ = read_weaver(file := _weaver_file(config))
+    if problem := weaver_misfit(weaver, drafter):
+        raise ConfigError(f"{file} does not fit the drafter: {problem}; give a drafter_head that was trained for it")
+    return replace(drafter, head=None, weaver=weaver)
 
 
 def _stores_mtp_head(config: EngineConfig) -> bool:
@@ -203,14 +241,21 @@ def _speculation_with_no_drafter(config: EngineConfig) -> str:
 
 def pinned(config: Config) -> Config:
     """With each revision replaced by its commit, and speculation settled, so that every process loads the same."""
-    for field, name in (("revision", config.model), ("drafter_revision", config.drafter)):
+    for field, name in (
+        ("revision", config.model),
+        ("drafter_revision", config.drafter),
+        ("drafter_head_revision", config.drafter_head),
+    ):
         if getattr(config, field) and not (name and is_hub_id(name)):
-            raise ConfigError(f"{field} is for a hub id, and {name or 'the bundled drafter'} is a folder; leave it out")
+            given = f"{name} is a folder" if name else f"{field.removesuffix('_revision')} is not set"
+            raise ConfigError(f"{field} is for a hub id, and {given}; leave it out")
     config = replace(config, revision=commit_of("model", config.model_source))
     if config.tokenizer:
         config = replace(config, tokenizer=at_revision(config.tokenizer, commit_of("tokenizer", config.tokenizer)))
     if config.drafter_source and method_of(config).dflash:
         config = replace(config, drafter_revision=commit_of("drafter", config.drafter_source))
+    if config.drafter_head_source and method_of(config).dflash:
+        config = replace(config, drafter_head_revision=commit_of("drafter_head", config.drafter_head_source))
     if not config.drafter and method_of(config).dflash:
         config = replace(config, speculation=_speculation_with_no_drafter(config))
     if method_of(config).copies_alone:  # an actor would cost a hop in each round, and perhaps a GPU
@@ -272,10 +317,14 @@ def check_weights(pair: Pair) -> None:
     """Download the checkpoints if need be, and check every tensor's name and shape without reading it."""
     meta = torch.device("meta")
     Target(pair.target_weights(meta, torch.bfloat16), pair.target, Ranks())
-    if pair.drafter and pair.speculation.method.mtp:
-        Mtp(pair.drafter_weights(meta, torch.bfloat16), pair.drafter.stack)
-    elif pair.drafter and pair.speculation.method.dflash:
-        DFlash(pair.drafter_weights(meta, torch.bfloat16), pair.drafter)
+    if pair.speculation.method.runs_mtp:
+        Mtp(pair.mtp_weights(meta, torch.bfloat16), mtp_spec(pair.target).stack)
+    if pair.drafter and pair.speculation.method.dflash:
+        drafter = DFlash(pair.drafter_weights(meta, torch.bfloat16), pair.drafter)
+        if pair.drafter.weaver:
+            pair.weaver(meta, torch.bfloat16)
+            if drafter.output:
+                raise ConfigError("drafter_head corrects the target's output head, and the drafter has its own")
         if pair.drafter.head and pair.drafter.head.kind == "parent":
             ParentHead(pair.head_weights(meta, torch.bfloat16), pair.drafter, pair.drafter.head)
 

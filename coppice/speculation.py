@@ -8,6 +8,7 @@ from .models.drafter_spec import DrafterSpec, HeadSpec, own_head
 from .models.spec import TargetSpec
 
 _LONGEST_COPY = 31  # with the root, a path fills a tile of 32 rows
+_TREE_SIZES = (1, 4, 8, 16, 24, 32, 48, 64, 128)  # on a slow link between ranks, every node has a cost
 
 
 class Method(NamedTuple):
@@ -16,8 +17,13 @@ class Method(NamedTuple):
     auto_nodes: tuple[int, ...]  # the tree sizes that `tree_nodes: auto` picks from
     dflash: bool = False  # drafts come from a drafter with a checkpoint of its own
     mtp: bool = False  # or from the target's own MTP head
+    mtp_helps: bool = False  # that head scores a DFlash drafter's candidates again
     copies_alone: bool = False  # or only from the request's own text
     branches: bool = False  # a node may have several children
+
+    @property
+    def runs_mtp(self) -> bool:
+        return self.mtp or self.mtp_helps
 
     @property
     def drafts(self) -> bool:
@@ -27,9 +33,9 @@ class Method(NamedTuple):
 _METHODS = {
     "off": Method((1,)),
     "chain": Method((MOST_NODES,), dflash=True),
-    # On a slow link between ranks, every node has a cost.
-    "tree": Method((1, 4, 8, 16, 24, 32, 48, 64, 128), dflash=True, branches=True),
-    "mtp": Method((1, 2, 4, 6, 8), mtp=True),
+    "tree": Method(_TREE_SIZES, dflash=True, branches=True),
+    "mtp": Method((1, 2, 4, 6, 8, 16, 24, 32, 48), mtp=True, branches=True),
+    "both": Method(_TREE_SIZES, dflash=True, mtp_helps=True, branches=True),
     "copy": Method((1, 4, 8, 16, 32), copies_alone=True),
 }
 
@@ -74,8 +80,10 @@ def copies_spec(target: TargetSpec) -> DrafterSpec:
 def obstacle_to_learning(config: EngineConfig, target: TargetSpec, drafter: DrafterSpec | None) -> str | None:
     if config.learn is False:
         return "learn is false (to serve a learnt head as it is, give its folder as drafter)"
-    if drafter is None or not method_of(config).branches:
+    if drafter is None or not (method_of(config).dflash and method_of(config).branches):
         return f"speculation is {config.speculation} and not tree"
+    if drafter.weaver:
+        return "the drafter has a Weaver head"
     if drafter.head and drafter.head.kind != "parent":
         return "the drafter has a DFlash2 or DSpark head"
     if drafter.draft_vocab_size != target.stack.vocab_size:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 # The engine's settings that change only speed and memory. Any other is taken to change the output.
 _SPEED_ONLY = frozenset(
     {
+        *("drafter_head_revision", "drafter_window"),
         *("drafter", "drafter_revision", "drafter_head", "drafter_quantization", "speculation", "tree_nodes"),
         *("copy_drafts", "learn", "learned_dir", "learn_store_gb", "placement", "drafter_gpu", "transport"),
         *("max_num_seqs", "max_num_batched_tokens", "gpu_memory_utilization", "num_gpu_blocks_override"),

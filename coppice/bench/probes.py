@@ -86,12 +86,12 @@ def weight_bytes(workers: Workers, plan: StepPlan) -> int:
         target.run_layers(Trees(slots, target.blank_trees(len(slots), 1) if tree is None else tree), None)
     for hook in hooks:
         hook.remove()
-    passes = plan.nodes - 1 if target.pair.speculation.method.mtp else 1
     drafting = 0
     if drafter and not target.pair.speculation.method.copies_alone:
         head = drafter.vocabulary.head
         head_bytes = head.read_bytes(drafter.spec.depths) if isinstance(head, CheapHead) else _bytes(head)
-        drafting = passes * (_bytes(drafter.model) + head_bytes)
+        drafting = drafter.sources[0].passes(plan.nodes) * head_bytes
+        drafting += sum(one.passes(plan.nodes) * _bytes(one.model) for one in drafter.in_use if one.model)
     return _bytes(target.model.stack, target.model.vocabulary.head) - sum(unread) + drafting
 
 

@@ -17,8 +17,8 @@ from ..devices import upload_together
 from ..request import SamplingParams
 from ..steps.plan import Admission, NewPages, Span, StepPlan
 from ..workers.base import Features
-from ..workers.drafters.base import DrafterWorker
-from ..workers.learning.gain import accepted_drafts
+from ..workers.drafters.audit import accepted_drafts
+from ..workers.drafters.worker import DrafterWorker
 from ..workers.target import TargetWorker
 
 
@@ -90,7 +90,7 @@ def _replay_together(drafter: DrafterWorker, readings: Sequence[Reading], nodes:
         padding = [drafter.null_slot] * (drafter.shapes.padded(len(slots), nodes) - len(slots))
         trees = drafter.step(StepPlan.of_trees((*slots, *padding), nodes))
         assert trees is not None
-        for slot, tree in zip(slots, trees.cpu(), strict=False):
+        for slot, tree in zip(slots, trees.tolist(), strict=False):
             rounds[slot].append(1 + accepted_drafts(tree, texts[slot][lengths[slot] + 1 : -1]))
             absorbed[slot] = lengths[slot]
             lengths[slot] += rounds[slot][-1]

@@ -22,6 +22,8 @@ RENAMED = {
     "--speculative-draft-model-path": "--drafter",
     "--speculative-draft-model": "--drafter",
     "--speculative-draft-model-revision": "--drafter-revision",
+    "--speculative-draft-window-size": "--drafter-window",
+    "--speculative-dflash-draft-window-size": "--drafter-window",
 }
 
 # Accepted with a note, by the reason. `--flag=` takes a value, and `--flag=...` any number of them.
@@ -37,7 +39,7 @@ UNNEEDED = {
         --speculative-attention-mode= --speculative-boundary-reduction= --speculative-dflash-block-size=
         --speculative-dflash-draft-kv-ring --speculative-dfly-block-size= --speculative-domino-candidate-pool-size=
         --speculative-draft-attention-backend= --speculative-draft-kv-cache-dtype= --speculative-draft-load-format=
-        --speculative-draft-model-quantization= --speculative-draft-sink-size= --speculative-draft-window-size=
+        --speculative-draft-model-quantization= --speculative-draft-sink-size=
         --speculative-dsa-topk-backend= --speculative-dspark-align-verify-tokens-to-graph-tier
         --speculative-dspark-block-size= --speculative-dspark-confidence-sts-path= --speculative-dspark-lm-head-dtype=
         --speculative-dspark-sps-table-path= --speculative-eagle-topk= --speculative-enable-w4a4-mxfp4-megamoe

@@ -50,6 +50,10 @@ class DFlash(nn.Module):
         """[blocks, depths, hidden_size]: of the stack's output, the rows that predict each depth."""
         return hidden.unflatten(0, (-1, self.spec.block_size))[:, -self.spec.depths :]
 
+    def tokens(self, columns: Tensor) -> Tensor:
+        """The target's ids for columns of the logits."""
+        return columns if self.token_ids is None else self.token_ids[columns]
+
     def stored(self) -> dict[str, Tensor]:
         """A plain drafter's tensors, under their names in z-lab's format."""
         return {

@@ -10,6 +10,7 @@ from ..weights.schemes import Quantisation
 from .families import qwen3
 from .families.family import layer_types
 from .spec import ConvSpec, LayerSpec, StackSpec, TargetSpec
+from .weaver_spec import WeaverSpec
 
 _ARCHITECTURES = {
     "DFlashDraftModel": "dflash",
@@ -35,6 +36,7 @@ _PLAIN = {
     "final_logit_softcapping": 0,
 }
 MASK_EMBEDDING_FILE = "mask_embedding.pt"
+WEAVER_FIELD = "coppice_weaver"
 LEARNT_FIELD = "coppice_learned_for"  # in a `learned_dir`, a fingerprint of the drafter that it came from
 
 
@@ -68,6 +70,8 @@ class DrafterSpec:
     head: HeadSpec | None = None
     quantisation: Quantisation | None = None
     learnt: bool = False  # its head is from a server's traffic
+    own_weaver: bool = False  # its folder holds a Weaver head
+    weaver: WeaverSpec | None = None  # that one or another, once its file has been read; it takes the place of `head`
 
     @property
     def depths(self) -> int:
@@ -77,6 +81,12 @@ class DrafterSpec:
 def mtp_spec(target: TargetSpec) -> DrafterSpec:
     stack = replace(target.stack, layers=(LayerSpec(sparse=target.stack.layers[-1].sparse),), delta=None)
     return DrafterSpec(stack, (len(target.stack.layers),), None, _MTP_DRAFTS, 0, stack.vocab_size, from_anchor=True)
+
+
+def within_window(spec: DrafterSpec, window: int) -> DrafterSpec:
+    """No layer sees further back. Each stays causal or not, as it was."""
+    layers = tuple(replace(layer, window=min(layer.window or window, window)) for layer in spec.stack.layers)
+    return replace(spec, stack=replace(spec.stack, layers=layers))
 
 
 def _stated_flag(config: ConfigFile, name: str, otherwise: bool | None = None) -> bool | None:
@@ -196,6 +206,7 @@ def parse_drafter(outer: ConfigFile) -> DrafterSpec:
         head=head and replace(head, candidates=min(head.candidates, vocabulary)),
         quantisation=read_quantisation(outer),
         learnt=bool(outer.get(LEARNT_FIELD)),
+        own_weaver=outer.flag(WEAVER_FIELD),
     )
     _refuse_other_passes(outer, config, spec)
     return spec
@@ -217,4 +228,15 @@ def misfit(drafter: DrafterSpec, target: TargetSpec) -> str | None:
         return f"its target_layer_ids are {list(drafter.taps)} and the target has {layers} layers, 0 to {layers - 1}"
     if drafter.mask_token_id >= theirs.vocab_size:
         return f"its mask_token_id is {drafter.mask_token_id} and the target's vocab_size is {theirs.vocab_size}"
+    return None
+
+
+def weaver_misfit(weaver: WeaverSpec, drafter: DrafterSpec) -> str | None:
+    """Why this head cannot correct this drafter, if it cannot."""
+    if weaver.hidden_size != drafter.stack.hidden_size:
+        return f"its d_model is {weaver.hidden_size} and the drafter's hidden_size is {drafter.stack.hidden_size}"
+    if drafter.head and drafter.head.kind != "parent":
+        return "the drafter has a DFlash2 or DSpark head"
+    if drafter.draft_vocab_size != drafter.stack.vocab_size:
+        return "the drafter has a reduced vocabulary"
     return None

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from coppice_kernels import Ops
-from coppice_kernels.layouts import CLUE, MOST_MATCHED, History
+from coppice_kernels import Ops, reference
+from coppice_kernels.layouts import CLUE, MOST_MATCHED, Copy, History
 
 from ..weights.sources import Part, RandomWeights, Weights
 from .drafter_spec import DrafterSpec, HeadSpec
@@ -47,6 +47,18 @@ class ProductHead(nn.Module):
         return (logits[:, :, None] + codes @ F.embedding(columns, self.after).mT).log_softmax(3)
 
 
+class Ranked(NamedTuple):
+    """The best of each depth's logits, falling."""
+
+    logits: Tensor  # [B, depths, K]
+    columns: Tensor  # in the drafter's vocabulary
+    normalisers: Tensor  # [B, depths] the logsumexp of all
+
+    @classmethod
+    def of(cls, ops: Ops, logits: Tensor, count: int) -> "Ranked":
+        return cls(*(part.unflatten(0, logits.shape[:2]) for part in ops.top_k(logits.flatten(0, 1), count)))
+
+
 class Evidence(NamedTuple):
     """What our own head is told about each candidate."""
 
@@ -54,21 +66,29 @@ class Evidence(NamedTuple):
     clues: Tensor  # see CLUE
     rest: Tensor  # [B, depths] the log-probability of all other tokens
     runs: Tensor  # [B, depths, K, K], from `copy_runs`
+    temperatures: Tensor  # [B]
 
 
 def find_evidence(
-    ops: Ops, head: HeadSpec, logits: Tensor, history: History, temperatures: Tensor, seeds: Tensor
+    ops: Ops,
+    head: HeadSpec,
+    logits: Tensor,
+    best: Ranked,
+    history: History,
+    copy: Copy | None,
+    temperatures: Tensor,
+    seeds: Tensor,
 ) -> Evidence:
-    """From float32 logits [B, depths, V]. The noise is that which the target will add, so it is no guess."""
-    _, ids, normalisers = ops.top_k(logits.flatten(0, 1), head.candidates)
-    ids = ids.unflatten(0, logits.shape[:2])
-    normalisers = normalisers.view(logits.shape[:2])
-    if head.copies:
-        ops.graft(ids, history)
-    runs = ops.copy_runs(ids, history) if head.copies else ids.new_zeros(*ids.shape, head.candidates)
-    clues = ops.clues(logits, normalisers, ids, history.lengths, temperatures * head.noise, seeds)
+    """From float32 logits [B, depths, V], with the `copy` if the head sees one. The noise is the target's own."""
+    ids = best.columns
+    if copy:  # a copied token that is no candidate replaces the last
+        copied = copy.tokens[:, : ids.shape[1], None]
+        is_new = (copied >= 0) & (ids != copied).all(2, keepdim=True)
+        ids = torch.cat([ids[..., :-1], copied.where(is_new, ids[..., -1:])], dim=2)
+    runs = ops.copy_runs(ids, history) if copy else ids.new_zeros(*ids.shape, head.candidates)
+    clues = ops.clues(logits, best.normalisers, ids, history.lengths, temperatures * head.noise, seeds)
     covered = clues[..., CLUE.OWN].exp().sum(2)
-    return Evidence(ids, clues, (1 - covered).clamp(min=1e-4).log(), runs)
+    return Evidence(ids, clues, (1 - covered).clamp(min=1e-4).log(), runs, temperatures)
 
 
 class Questions(NamedTuple):
@@ -84,9 +104,39 @@ class Questions(NamedTuple):
     runs: Tensor  # [B, depths, P, K] as rows of the tables that go by depth and run
 
 
-def run_lengths(spec: DrafterSpec) -> int:
+class Examples(NamedTuple):
+    """What our own head learns from: each depth's question, given the true parent, and its answer."""
+
+    questions: Questions
+    truths: Tensor  # [B, depths] the true token's place among the candidates, or their count if it is not there
+    reached: Tensor  # whether the token is known, and a tree of these candidates could hold its parent
+
+
+def _run_lengths(depths: int) -> int:
     """How many lengths a run can have."""
-    return MOST_MATCHED + spec.depths
+    return MOST_MATCHED + depths
+
+
+def ask(hidden: Tensor, evidence: Evidence, anchors: Tensor, chosen: Tensor | None = None) -> Questions:
+    """About every parent, or the `chosen` one [B, depths, 1]."""
+    ids, clues, rest, runs, temperatures = evidence
+    parents = of_parents(ids, anchors)
+    parent_clues = F.pad(clues[:, :-1], (0, 0, 0, 0, 1, 0))  # moved one depth on; the anchor's are zeros
+    if chosen is not None:
+        parents = parents.gather(2, chosen)
+        parent_clues = parent_clues.take_along_dim(chosen[..., None], 2)
+        runs = runs.take_along_dim(chosen[..., None], 2)
+    step = _run_lengths(ids.shape[1])
+    first_rows = torch.arange(0, step * ids.shape[1], step, dtype=torch.int32, device=ids.device)[:, None, None]
+    return Questions(hidden, parents, parent_clues, temperatures, ids, clues, rest, runs + first_rows)
+
+
+def examples(hidden: Tensor, evidence: Evidence, anchors: Tensor, labels: Tensor) -> Examples:
+    """`labels` [B, depths] are the tokens that followed the anchors, or -1 where they are not known."""
+    among, places = (evidence.ids == labels[..., None]).max(2)
+    reached = F.pad(among[:, :-1], (1, 0), value=True).cumprod(1).bool() & (labels >= 0)
+    questions = ask(hidden, evidence, anchors, F.pad(places[:, :-1], (1, 0))[..., None])
+    return Examples(questions, places.where(among, evidence.ids.shape[2]), reached)
 
 
 class ParentHead(nn.Module):
@@ -106,7 +156,7 @@ class ParentHead(nn.Module):
         hidden = spec.stack.hidden_size
         rank = head.rank
         depths = spec.depths
-        runs = run_lengths(spec)
+        runs = _run_lengths(depths)
         shapes = {
             "state": (rank, hidden),
             "parent": (rank, hidden + 2 * CLUE.FIELDS),  # its embedding, its clues, the temperature as often
@@ -117,7 +167,6 @@ class ParentHead(nn.Module):
             "run_scores": (depths * runs, 1),
         }
         self.tensors = nn.ParameterDict({name: frozen(weights.read(name, shape)) for name, shape in shapes.items()})
-        self._first_rows = (torch.arange(depths, dtype=torch.int32, device=weights.device) * runs)[:, None, None]
         weights.refuse_unread()
 
     @classmethod
@@ -131,35 +180,26 @@ class ParentHead(nn.Module):
     def stored(self) -> Iterator[tuple[str, Tensor]]:
         return iter(self.tensors.items())
 
-    def forward(
-        self,
-        ops: Ops,
-        vocabulary: Vocabulary,
-        hidden: Tensor,
-        evidence: Evidence,
-        anchors: Tensor,
-        temperatures: Tensor,
-        chosen: Tensor | None = None,
-    ) -> Tensor:
-        """Column K is for all other tokens. With `chosen` [B, depths, 1], only that parent is scored."""
-        ids, clues, rest, runs = evidence
-        parents = of_parents(ids, anchors)
-        parent_clues = F.pad(clues[:, :-1], (0, 0, 0, 0, 1, 0))  # moved one depth on; the anchor's are zeros
-        if chosen is not None:
-            parents = parents.gather(2, chosen)
-            parent_clues = parent_clues.take_along_dim(chosen[..., None], 2)
-            runs = runs.take_along_dim(chosen[..., None], 2)
-        questions = Questions(hidden, parents, parent_clues, temperatures, ids, clues, rest, runs + self._first_rows)
-        return self.answer(ops, vocabulary, questions)
+    def losses(self, vocabulary: Vocabulary, questions: Questions, truths: Tensor) -> tuple[Tensor, Tensor]:
+        """For `Examples`: each one's loss, and its likeliest token. The torch twins can be differentiated."""
+        scores = self(reference, vocabulary, questions)[:, :, 0]
+        likeliest = questions.ids.gather(2, scores[..., :-1].argmax(2, keepdim=True))
+        return -scores.gather(2, truths[..., None])[..., 0], likeliest[..., 0]
 
-    def answer(self, ops: Ops, vocabulary: Vocabulary, questions: Questions) -> Tensor:
+    def about_tokens(self, vocabulary: Vocabulary, tokens: Tensor) -> Tensor:
+        """The part of its input that depends only on which token the parent is."""
+        embedded = vocabulary.embed(tokens)
+        return F.linear(F.rms_norm(embedded, embedded.shape[-1:]), self.tensors["parent"][:, : embedded.shape[-1]])
+
+    def forward(self, ops: Ops, vocabulary: Vocabulary, questions: Questions, table: Tensor | None = None) -> Tensor:
+        """[B, depths, P, K + 1]; the last column is for all other tokens. `table` is `about_tokens` for every token."""
         w = self.tensors
         hidden, parents, parent_clues, temperatures, ids, clues, rest, runs = questions
         size = hidden.shape[2:]
         heat = temperatures[:, None, None, None].expand_as(parent_clues)
-        embedded = F.rms_norm(vocabulary.embed(parents), size)
-        about_parent = torch.cat([embedded, parent_clues.to(hidden.dtype), heat.to(hidden.dtype)], 3)
-        x = F.linear(about_parent, w["parent"]) + F.linear(F.rms_norm(hidden, size), w["state"])[:, :, None]
+        x = self.about_tokens(vocabulary, parents) if table is None else F.embedding(parents, table)
+        x = x + F.linear(torch.cat([parent_clues, heat], 3).to(hidden.dtype), w["parent"][:, size[0] :])
+        x = x + F.linear(F.rms_norm(hidden, size), w["state"])[:, :, None]
         x = x + F.embedding(runs.amax(3), w["situations"])
         x = F.rms_norm(x, x.shape[3:]).flatten(0, 2)
         x = x + F.linear(ops.silu_mul(F.linear(x, w["up"])), w["down"])

@@ -24,24 +24,20 @@ class CheapHead(nn.Module):
         super().__init__()
         self.rough = PackedBlock(pack(to_int4(matrix, TILE)))
         rows, scales = to_int8_rows(matrix)
-        self._rows = frozen(rows.contiguous())
-        self._scales = frozen(scales)
-        self._dtype = matrix.dtype
+        self.rows = frozen(rows.contiguous())
+        self.scales = frozen(scales)
         self._rescored = min(_RESCORED, len(matrix))
 
     def read_bytes(self, rows: int) -> int:
         """What scoring this many rows reads."""
         rough = sum(tensor.nbytes for tensor in self.rough.packed.tensors)
-        return rough + rows * self._rescored * self._rows.shape[1]
+        return rough + rows * self._rescored * self.rows.shape[1]
 
     def in_float32(self, ops: Ops, x: Tensor) -> Tensor:
         logits = self.rough.in_float32(ops, x)
         best = ops.top_k(logits, self._rescored)[1]
-        ops.rescore(logits, x, self._rows, self._scales, best)
+        ops.rescore(logits, x, self.rows, self.scales, best)
         return logits
-
-    def rows(self, tokens: Tensor) -> Tensor:
-        return (F.embedding(tokens, self._rows) * self._scales[tokens, None]).to(self._dtype)
 
 
 def _shape(spec: TargetSpec) -> tuple[int, int]:
@@ -90,6 +86,11 @@ class Vocabulary(nn.Module):
         self._on_host: Tensor | None = None
 
     @classmethod
+    def empty(cls) -> "Vocabulary":
+        """For a drafter that looks up no token."""
+        return cls(frozen(torch.empty(0)), Linear([]), Ranks())
+
+    @classmethod
     def read(cls, weights: Weights, spec: TargetSpec, ranks: Ranks) -> "Vocabulary":
         mine = ranks.share(spec.stack.vocab_size)
         embedding = _read_embedding(weights, spec, mine)
@@ -115,22 +116,30 @@ class Vocabulary(nn.Module):
         self._on_host = table
         self.embedding = frozen(self.embedding.data[:0].clone())
 
+    @property
+    def is_on_host(self) -> bool:
+        return self._on_host is not None
+
     def head_matrix(self) -> Tensor:
         """The exact head, in the model's dtype. That takes memory only if the head is packed."""
         assert isinstance(self.head, Linear)
         return self.head.matrix().to(self.embedding.dtype)
 
     def keep_outputs(self) -> None:
-        """Make `outputs` work."""
+        """Make `output_rows` and `outputs` work."""
         if isinstance(self.head, Linear):
             matrix = self.head_matrix()
             self._outputs = matrix if isinstance(matrix, nn.Parameter) else frozen(matrix)  # counted as a weight
 
+    def output_rows(self) -> tuple[Tensor, Tensor | None]:
+        """The head as a plain matrix, and a scale for each row if that is in int8."""
+        return (self.head.rows, self.head.scales) if isinstance(self.head, CheapHead) else (self._outputs, None)
+
     def outputs(self, tokens: Tensor) -> Tensor:
         """The head's rows for these tokens."""
-        if isinstance(self.head, CheapHead):
-            return self.head.rows(tokens)
-        return F.embedding(tokens, self._outputs)
+        rows, scales = self.output_rows()
+        picked = F.embedding(tokens, rows)
+        return picked if scales is None else (picked * scales[tokens, None]).to(self.embedding.dtype)
 
     def embed(self, tokens: Tensor) -> Tensor:
         if self._on_host is not None:

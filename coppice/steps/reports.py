@@ -26,7 +26,7 @@ class Learning(NamedTuple):
     has_work: bool = False  # another short step is due
     rounds: int = 0  # recorded so far
     heads: int = 0  # swapped in so far
-    # Of recent held-out rounds: the tokens that they gave, and those that plain DDTree would have.
+    # Of a sample of recent rounds: the tokens that they gave, and those that plain DDTree would have.
     served_tokens: int = 0
     plain_tokens: int = 0
     tenants: frozenset[str] = frozenset()  # whose text the head in use has learnt from

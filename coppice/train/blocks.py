@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
 
 from coppice_kernels import Ops, ops_for, reference
 from coppice_kernels.layouts import PAGE_SIZE, DeltaGates, History
@@ -22,11 +22,9 @@ from ..models.dflash import DFlash
 from ..models.drafter_spec import DrafterSpec
 from ..models.layers import Attention, GatedDeltaNet, LatentLayer
 from ..models.spec import LayerSpec
+from ..models.weaver import ATTENTION_BACKENDS
 from ..steps.plan import Span
 from .answers import Answer
-
-# cuDNN's attention plans anew for every length.
-_ATTENTION = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Blocks(NamedTuple):
@@ -125,7 +123,7 @@ class BlockBatch:
 
         keys = by_head(rotate(old_k, k_norm, eps, *self._context_turns), rotate(k, k_norm, eps, *self._turns))
         queries = rotate(q, q_norm, eps, *self._turns).unflatten(0, (len(keys), -1)).transpose(1, 2)
-        with sdpa_kernel(_ATTENTION):
+        with sdpa_kernel(ATTENTION_BACKENDS):
             out = F.scaled_dot_product_attention(queries, keys, by_head(old_v, v), self._bias(layer.kind, q.dtype))
         return out.transpose(1, 2).reshape(len(qkv), -1)
 

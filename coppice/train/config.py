@@ -29,8 +29,8 @@ class TrainConfig(Settings):
     freeze_drafter: bool = setting(False, SWITCH, "train only the head")
     head: str | None = setting(
         None,
-        one_of("none", "parent", "copy", "full"),
-        "what the head sees: the parent token, copies too, and noise too; by default the drafter's own head, or full",
+        one_of("none", "parent", "copy", "full", "weaver"),
+        "it sees the parent token, copies too, noise too, or all ancestors; by default the drafter's own, or full",
     )
     head_rank: int | None = setting(None, whole(8), "the head's width; by default that of the drafter's own, or 384")
     temperatures: tuple[float, ...] = setting((0.0, 0.7), _TEMPERATURES, "each prompt is answered once at each")
@@ -67,6 +67,8 @@ class TrainConfig(Settings):
             raise ConfigError("sliding_window is for a new drafter, and drafter keeps its own layers; leave one out")
         if self.sliding_window and self.layers < 2:
             raise ConfigError("sliding_window is set, but the last layer sees everything; set layers to 2 or more")
+        if self.head == "weaver" and (self.head_rank or 0) % 8:
+            raise ConfigError(f"head_rank is {self.head_rank}; for a Weaver head, give a multiple of 8")
         if self.batch_size < self.workers * self.accumulate:
             raise ConfigError(f"batch_size is {self.batch_size}; it must be at least workers times accumulate")
 

@@ -3,8 +3,9 @@
 import math
 from typing import Any
 
-from ..models.drafter_spec import LEARNT_FIELD, own_head
+from ..models.drafter_spec import LEARNT_FIELD, WEAVER_FIELD, DrafterSpec, own_head
 from ..models.spec import TargetSpec
+from ..models.weaver_spec import WeaverSpec
 from .config import TrainConfig
 
 
@@ -59,14 +60,31 @@ def head_fields(kind: str, rank: int) -> dict[str, Any]:
     return {"coppice_head": own_head(kind, rank).fields()}
 
 
+def weaver_spec(config: TrainConfig, drafter: DrafterSpec) -> WeaverSpec:
+    width = config.head_rank or own_head().rank
+    return WeaverSpec(
+        hidden_size=drafter.stack.hidden_size,
+        width=width,
+        layers=2,
+        heads=width // math.gcd(width, 64),
+        mlp_size=2 * width,
+        depths=drafter.depths,
+        candidates=512,
+        rope_base=10_000.0,
+    )
+
+
 def with_head(config: TrainConfig, values: dict[str, Any]) -> dict[str, Any]:
     """The head that `values` have stays, but for what the settings change."""
     head = dict(values.get("coppice_head") or own_head().fields())
     is_learnt = values.get(LEARNT_FIELD)
-    values = {name: value for name, value in values.items() if name not in ("coppice_head", LEARNT_FIELD)}
+    is_weaver = config.head == "weaver" if config.head else values.get(WEAVER_FIELD)
+    values = {name: value for name, value in values.items() if name not in ("coppice_head", WEAVER_FIELD, LEARNT_FIELD)}
     values["coppice_format_version"] = 1
     if config.head == "none":
         return values
+    if is_weaver:
+        return values | {WEAVER_FIELD: True}
     if is_learnt:  # it is still from a server's traffic, but the folder is no drafter's `learned_dir`
         values[LEARNT_FIELD] = "coppice train"
     if config.head:

@@ -20,6 +20,7 @@ from ..engine.executor import LocalExecutor
 from ..errors import ConfigError
 from ..models.drafter_spec import misfit, read_drafter
 from ..models.shards import Ranks
+from ..models.weaver_spec import write_weaver
 from ..offline import generate
 from ..pair import Pair, resolve
 from ..request import SamplingParams
@@ -39,6 +40,7 @@ from .trainer import Trainer
 _MOST_HELD_OUT = 128
 _FEW_HELD_OUT = 16
 _EVALUATION_NODES = 32
+_WEAVER_FILE = "head/weaver.pth"
 log = logging.getLogger(__name__)
 
 
@@ -143,6 +145,8 @@ def optimise(job: Job, ranks: Ranks | None = None) -> None:
         return
     if student.head:
         write_weights(folder / HEAD_FILE, dict(student.head.stored()), config.storage)
+    if student.weaver:
+        write_weaver(folder / _WEAVER_FILE, student.weaver.spec, student.weaver.state_dict())
     original = job.pair.folder("drafter") / "model.safetensors" if config.freeze_drafter else None
     if original and original.exists():
         shutil.copyfile(original, folder / "model.safetensors")
@@ -166,7 +170,7 @@ def _judge(job: Job, before: float | None) -> str | None:
 
 def _publish(output: Path) -> None:
     """The drafter's own file goes last, since it marks the folder as finished."""
-    for name in (HEAD_FILE, "config.json", "model.safetensors"):
+    for name in (HEAD_FILE, _WEAVER_FILE, "config.json", "model.safetensors"):
         if (_candidate(output) / name).exists():
             (output / name).parent.mkdir(exist_ok=True)
             (_candidate(output) / name).replace(output / name)

@@ -6,21 +6,23 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from coppice_kernels import ops_for, reference
+from coppice_kernels import ops_for
 
 from ..devices import choose_dtype
 from ..errors import ConfigError
 from ..models.decoder import Target
 from ..models.dflash import DFlash
-from ..models.drafter_spec import DrafterSpec
-from ..models.heads import Evidence, ParentHead, find_evidence
+from ..models.drafter_spec import DrafterSpec, HeadSpec
+from ..models.heads import Evidence, ParentHead, Ranked, examples, find_evidence
 from ..models.optimisers import make_optimisers
 from ..models.shards import Ranks
+from ..models.weaver import Weaver
 from ..pair import Pair
 from ..weights.sources import RandomWeights
 from .answers import Answer
 from .blocks import Blocks, draft_blocks, make_blocks, tap
 from .config import TrainConfig
+from .export import weaver_spec
 
 _LOGITS_AT_ONCE = 2**28
 _SCALING_TOKENS = 8192
@@ -54,6 +56,15 @@ class Student:
             self.head = ParentHead(pair.head_weights(device, torch.float32), spec, spec.head)
         elif spec.head:
             self.head = ParentHead.untrained(spec, spec.head, device, torch.float32)
+        self.weaver = None
+        if spec.own_weaver:
+            given = pair.drafter.weaver if pair.drafter else None
+            inherits_head = given is not None and config.head_rank in (None, given.width)
+            if inherits_head:
+                self.weaver = pair.weaver(device, torch.float32)
+            else:
+                self.weaver = Weaver.untrained(weaver_spec(config, spec), device)
+        self.has_head = bool(self.head or self.weaver)
         is_tuning = inherits_head or (pair.drafter is not None and not self._frozen)
         self.learning_rate = config.learning_rate or (_TUNING_RATE if is_tuning else _FRESH_RATE)
         # Taps differ in size by orders of magnitude, so fc is trained on scaled ones and the scale is folded in after.
@@ -68,8 +79,8 @@ class Student:
         self.learning = nn.ModuleList()
         if not self._frozen:
             self.learning.append(drafter)
-        if self.head:
-            self.learning.append(self.head)
+        if head := self.head or self.weaver:
+            self.learning.append(head)
         self.learning.requires_grad_()
         self._depth_weights = np.exp(-np.arange(spec.depths) / config.gamma)
         self._weights = torch.tensor(self._depth_weights, dtype=torch.float32, device=device)
@@ -89,32 +100,43 @@ class Student:
         """
         spec = self.drafter.spec
         blocks = make_blocks(answers, anchors, spec, self.device)
-        tapped = tap(self._target, answers, spec.taps)
+        last_layer = (len(self._target.stack.layers),) if self.weaver else ()
+        tapped = tap(self._target, answers, spec.taps + last_layer)
+        width = len(spec.taps) * spec.stack.hidden_size
         with torch.autocast(self.device.type, self._dtype, enabled=self._dtype != torch.float32):
-            hidden = draft_blocks(self.drafter, self._target, tapped / self.tap_scale, blocks)
-            has_label = blocks.labels >= 0
-            weights = torch.where(has_label, self._weights / total_weight, 0)
-            loss, gradient, found = self._through_output(hidden.detach(), blocks, weights)
-            head_loss, guesses = (
-                self._head_loss(hidden, blocks, found) if isinstance(found, Evidence) else (loss * 0, found)
-            )
-            head_loss = head_loss / total_weight
+            hidden = draft_blocks(self.drafter, self._target, tapped[:, :width] / self.tap_scale, blocks)
+            weights = torch.where(blocks.labels >= 0, self._weights, 0)
+            loss, guesses, evidence = self._through_output(hidden, blocks, weights / total_weight, spec.head)
+            head_weights = weights.sqrt() / total_weight
+            head_loss = torch.zeros_like(loss)
+            if self.head and evidence:
+                questions, truths, reached = examples(hidden, evidence, blocks.history.anchors, blocks.labels)
+                each, guesses = self.head.losses(self._target.vocabulary, questions, truths)
+                head_loss = (each * reached * head_weights).sum()
+            elif self.weaver:
+                corrected = hidden + self._corrections(self.weaver, hidden, tapped[:, width:], blocks)
+                head_loss, guesses, _ = self._through_output(corrected, blocks, head_weights, None)
         if torch.is_grad_enabled():
-            # The drafter's loss was differentiated by hand as far as `hidden`. This product carries that further back.
-            (head_loss + (hidden * gradient).sum()).backward()
-        return torch.stack([loss, head_loss.detach(), (guesses == blocks.labels).cumprod(1).sum().float()])
+            (loss + head_loss).backward()
+        return torch.stack([loss, head_loss, (guesses == blocks.labels).cumprod(1).sum().float()]).detach()
 
-    @torch.no_grad()
+    def _corrections(self, weaver: Weaver, hidden: Tensor, last_states: Tensor, blocks: Blocks) -> Tensor:
+        """Along each block's true path. `last_states` are the target's, for every packed token."""
+        before_anchors = blocks.rows.gather(1, blocks.positions[..., 0].long() - 1).flatten()
+        path = torch.cat([blocks.history.anchors[:, None], blocks.labels[:, :-1].clamp(min=0)], dim=1)
+        depths = torch.arange(path.shape[1], device=self.device)
+        return weaver(
+            weaver.prefix(last_states[before_anchors], hidden),
+            self._target.vocabulary.embed(path),
+            depths.expand_as(path),
+            (depths[:, None] >= depths)[None],
+        )
+
     def _through_output(
-        self, hidden: Tensor, blocks: Blocks, weights: Tensor
-    ) -> tuple[Tensor, Tensor, Evidence | Tensor]:
-        """The loss, its gradient for `hidden`, and the head's evidence or else the likeliest tokens.
-
-        It works in chunks, since logits are large.
-        """
+        self, hidden: Tensor, blocks: Blocks, weights: Tensor, head: HeadSpec | None
+    ) -> tuple[Tensor, Tensor, Evidence | None]:
+        """The loss, the likeliest tokens, and the evidence for a `head`; in chunks, since logits are large."""
         ops = ops_for(self.device)
-        head = self.drafter.spec.head
-        history = blocks.history
         blocks_that_fit = _LOGITS_AT_ONCE // len(self._output) // hidden.shape[1]
         count = max(blocks_that_fit // 16, 1) * 16
         losses = []
@@ -123,40 +145,25 @@ class Student:
         likeliest = []
         for first in range(0, len(hidden), count):
             some = slice(first, first + count)
-            logits = hidden[some].contiguous() @ self._output.T
+            logits = hidden[some].detach().contiguous() @ self._output.T
+            likeliest.append(logits.argmax(2))
             if head:
-                theirs = history._replace(
-                    slots=history.slots[some], lengths=history.lengths[some], anchors=history.anchors[some]
-                )
-                found.append(
-                    find_evidence(ops, head, logits.float(), theirs, blocks.temperatures[some], blocks.seeds[some])
-                )
-            else:
-                likeliest.append(logits.argmax(2))
+                found.append(self._evidence(head, logits.float(), blocks, some))
             labels = blocks.labels[some].flatten().clamp(min=0)
             losses.append(ops.cross_entropy(logits.flatten(0, 1), labels, weights[some].flatten()))
-            if not self._frozen:  # cross_entropy has overwritten the logits with their gradient
+            if hidden.requires_grad:  # cross_entropy has overwritten the logits with their gradient
                 gradient[some] = logits @ self._output
-        evidence = Evidence(*map(torch.cat, zip(*found, strict=True))) if head else torch.cat(likeliest)
-        return torch.cat(losses).sum(), gradient, evidence
+        # The loss was differentiated by hand as far as `hidden`. This product is 0, and carries that further back.
+        loss = torch.cat(losses).sum() + ((hidden - hidden.detach()) * gradient).sum()
+        return loss, torch.cat(likeliest), Evidence(*map(torch.cat, zip(*found, strict=True))) if head else None
 
-    def _head_loss(self, hidden: Tensor, blocks: Blocks, evidence: Evidence) -> tuple[Tensor, Tensor]:
-        """Given the true parent, at the depths that a tree of these candidates can reach; and the likeliest tokens."""
-        assert self.head
-        # For each depth: whether the true token is among the candidates, and which one it is.
-        among, index = (evidence.ids == blocks.labels[..., None]).max(2)
-        parent_is_among = torch.cat([torch.ones_like(among[:, :1]), among[:, :-1]], dim=1)
-        reached = parent_is_among.cumprod(1).bool() & (blocks.labels >= 0)
-        parents = torch.cat([torch.zeros_like(index[:, :1]), index[:, :-1]], dim=1)[..., None]
-        scores = self.head(
-            reference, self._target.vocabulary, hidden, evidence, blocks.history.anchors, blocks.temperatures, parents
-        )
-        none_of_them = evidence.ids.shape[2]  # the head's last score stands for every other token
-        truth = torch.where(among, index, none_of_them)
-        true_scores = scores[:, :, 0].gather(2, truth[..., None])[..., 0]
-        weights = torch.where(reached, self._weights.sqrt(), 0)
-        likeliest = evidence.ids.gather(2, scores[:, :, 0, :none_of_them].argmax(2, keepdim=True))[..., 0]
-        return -(true_scores * weights).sum(), likeliest
+    def _evidence(self, head: HeadSpec, logits: Tensor, blocks: Blocks, some: slice) -> Evidence:
+        ops = ops_for(self.device)
+        whole = blocks.history
+        history = whole._replace(slots=whole.slots[some], lengths=whole.lengths[some], anchors=whole.anchors[some])
+        copy = ops.find_copy(history, logits.shape[1]) if head.copies else None
+        best = Ranked.of(ops, logits, head.candidates)
+        return find_evidence(ops, head, logits, best, history, copy, blocks.temperatures[some], blocks.seeds[some])
 
     def drafter_tensors(self) -> dict[str, Tensor]:
         tensors = {name: tensor.detach() for name, tensor in self.drafter.stored().items()}

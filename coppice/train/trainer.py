@@ -140,7 +140,7 @@ class Trainer:
 
     def _describe(self, losses: Tensor) -> str:
         drafter, head, _ = losses.tolist()
-        return f"loss {drafter:.3f}" + (f" (head {head:.3f})" if self._student.head else "")
+        return f"loss {drafter:.3f}" + (f" (head {head:.3f})" if self._student.has_head else "")
 
     def _report(self, losses: list[Tensor], seconds: float) -> None:
         done = min(self._progress(), 1)
@@ -161,7 +161,7 @@ class Trainer:
         if not losses.isfinite().all():
             return
         tokens = 1 + losses[-1].item() / (config.batch_size * config.anchors)
-        self.history.results[self.step] = tokens, losses[1 if self._student.head else 0].item()
+        self.history.results[self.step] = tokens, losses[1 if self._student.has_head else 0].item()
         if self.history.best_step == self.step and self._ranks.rank == 0:
             self._best = {name: t.to("cpu", copy=True) for name, t in self._student.learning.state_dict().items()}
         self._say(f"step {self.step}, held out: {self._describe(losses)}, {tokens:.2f} tokens a round as a chain")

@@ -130,7 +130,10 @@ class Worker(ABC):
         return Cache(self._spec, size.pages, self._cache_slots, self.round_rows, device, self.dtype)
 
     def allocate(self, size: CacheSize) -> None:
-        self.cache = self.make_cache(size, self.device)
+        self.use_cache(self.make_cache(size, self.device), size)
+
+    def use_cache(self, cache: Cache, size: CacheSize) -> None:
+        self.cache = cache
         self.host_pages = np.zeros((self.slot_count, pages_for(size.max_model_len)), np.int32)
         self.pages = self.integers(*self.host_pages.shape)
         folder, origin = self.pair.config.disk_cache_folder, self._watch.origin(self.device)

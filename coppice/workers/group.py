@@ -14,21 +14,14 @@ from ..steps.plan import StepPlan
 from ..steps.reports import CacheSize, Learning, MemoryReport
 from ..steps.results import PendingResult
 from .base import Features
-from .drafters.base import DrafterWorker
-from .drafters.copy import CopyWorker
-from .drafters.dflash import DFlashWorker
 from .drafters.learning import LearningWorker
-from .drafters.mtp import MtpWorker
+from .drafters.worker import DrafterWorker
 from .target import TargetWorker
 
 
 def load_drafter(pair: Pair, device: torch.device, vocabulary: Vocabulary | None = None) -> DrafterWorker:
     """Without the target's `vocabulary` to share, the drafter loads its own copy."""
-    if pair.speculation.method.copies_alone:
-        return CopyWorker(pair, device)
-    if pair.speculation.method.mtp:
-        return MtpWorker(pair, device, vocabulary)
-    return (LearningWorker if pair.speculation.learned_head else DFlashWorker)(pair, device, vocabulary)
+    return (LearningWorker if pair.speculation.learned_head else DrafterWorker)(pair, device, vocabulary)
 
 
 class Workers:

@@ -113,7 +113,7 @@ def drafter_step_bytes(pair: Pair, dtype: torch.dtype, *, round_rows: int, absor
     unpacked_projection = _feature_bytes(pair, dtype, spec.hidden_size)
     eager = _feature_bytes(pair, dtype, rows) + absorbing(rows) + unpacked_projection
 
-    graphs = absorbing(max(absorbed_rows)) + _feature_bytes(pair, dtype, sum(absorbed_rows))  # each has its own input
+    graphs = absorbing(max(absorbed_rows)) + _feature_bytes(pair, dtype, max(absorbed_rows))  # they share one input
     graphs += _layer_bytes(spec, dtype, round_rows) + round_rows * _widest_product(spec) * _FLOAT + _WORKSPACE_BYTES
     logits = 2 * round_rows * pair.drafter.draft_vocab_size * _FLOAT  # with their partial sums
     head = pair.speculation.learned_head or pair.drafter.head

@@ -39,6 +39,11 @@ class Shapes:
     def most_rows(self) -> int:
         return max(batch * nodes for batch, nodes in self)
 
+    @property
+    def most_trees(self) -> int:
+        """In a round with drafts."""
+        return max((batch for batch, nodes in self if nodes > 1), default=1)
+
     def padded(self, sequences: int, nodes: int) -> int:
         """The smallest batch that holds the sequences, or the largest there is."""
         return next((batch for batch in self.batches[nodes] if batch >= sequences), self.batches[nodes][-1])

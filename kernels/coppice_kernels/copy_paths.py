@@ -6,8 +6,10 @@ import torch.nn.functional as F
 
 from .layouts import Choices
 
-EVEN_RUN = 8  # before any tries, a run this long is given half of the chance that the drafter denies it
-PRIOR_TRIES = 4  # what that belief weighs
+# Before any tries, a run this long is given half of the chance that the drafter denies it. Those odds go with the
+# square of the run, since a match of a token or two says next to nothing.
+EVEN_RUN = 12
+PRIOR_TRIES = 8  # what that belief weighs
 LEAST_CHANCE = 1e-4  # of a copied token, and of all others together
 NO_CHILD = (-math.inf, 0, -1)  # an impossible leaf: its score, its token and its state
 

@@ -197,6 +197,20 @@ class History(NamedTuple):
     lengths: Tensor  # [B]
     anchors: Tensor  # [B] the token at the length
 
+    def at(self, positions: Tensor) -> Tensor:
+        """The tokens at `positions` [B, P], or -1 where the text has none."""
+        lengths = self.lengths[:, None]
+        held = positions.minimum(lengths - 1).clamp(min=0)
+        tokens = self.tokens[self.pages[self.slots[:, None], held // PAGE_SIZE] * PAGE_SIZE + held % PAGE_SIZE]
+        return self.anchors[:, None].where(positions == lengths, tokens.where(positions == held, -1))
+
+
+class Copy(NamedTuple):
+    """What followed the latest longest earlier match of each text's end."""
+
+    runs: Tensor  # [B] how many tokens match, up to MOST_MATCHED; 0 if the anchor has not occurred before
+    tokens: Tensor  # [B, depths]; -1 where the run is 0
+
 
 class Routes(NamedTuple):
     """Each row's k choices of expert. Choice j of row i is number i * k + j."""

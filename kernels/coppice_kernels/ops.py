@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .channel import Channel
 from .int8_kv import Kv
-from .layouts import Accepted, Adjustments, Choices, DeltaGates, DeltaStash, History, Routes, TreeRows
+from .layouts import Accepted, Adjustments, Choices, Copy, DeltaGates, DeltaStash, History, Routes, TreeRows
 from .packing import Packed
 
 
@@ -56,11 +56,18 @@ class Ops(Protocol):
 
     # copies.py
     def copy_runs(self, candidates: Tensor, history: History) -> Tensor: ...
-    def graft(self, candidates: Tensor, history: History) -> None: ...
+    def find_copy(self, history: History, depths: int) -> Copy: ...
 
     # copy_paths.py
     def add_copy_path(
-        self, choices: Choices, history: History, tally: Tensor, offers: Tensor, sees_parents: bool, sees_copies: bool
+        self,
+        choices: Choices,
+        copy: Copy,
+        history: History,
+        tally: Tensor,
+        offers: Tensor,
+        sees_parents: bool,
+        sees_copies: bool,
     ) -> Choices: ...
     def tally_copies(self, tally: Tensor, offers: Tensor, history: History) -> None: ...
 
@@ -182,3 +189,15 @@ class Ops(Protocol):
     def lay_out_tree(
         self, tree: Tensor, slots: Tensor, cursor: Tensor, max_depth: int, conv_width: int, shifts: Tensor | None = None
     ) -> TreeRows: ...
+
+    # waves.py
+    def list_children(self, choices: Choices, logits: Tensor, candidates: Tensor, tree: Tensor) -> None: ...
+    def score_candidates(
+        self,
+        corrections: Tensor,
+        block: Tensor,
+        depths: Tensor,
+        candidates: Tensor,
+        rows: Tensor,
+        scales: Tensor | None,
+    ) -> Tensor: ...

@@ -6,7 +6,7 @@
     controls   penalties, logprobs, a schema, a parent-token head, MTP
     formats    16 and 32 nodes in each format, against one plain token
     drafting   32 nodes, without and with copies and the recording of rounds
-    lesson     the steps of learning a head, for one of which a request may wait
+    learning   the steps of learning a head, for one of which a request may wait
     exact      32 nodes and prefill at 128 tokens, 1k and 32k, without and with `exact`
     experts    a mixture of experts
     int4-experts  the 35B-A3B and Qwen3-Coder-Next in int4
@@ -160,8 +160,8 @@ def capped(**common: Any) -> dict[str, Any]:
     return {"tokens": 65_500 + len(done.token_ids), "driver_gib": round((total - free) / 2**30, 1), **engine.counts()}
 
 
-def lesson(**common: Any) -> dict[str, Any]:
-    """A random drafter gives one row to learn from in each round. The target's format plays no part in a lesson."""
+def learning(**common: Any) -> dict[str, Any]:
+    """A random drafter gives one row to learn from in each round. The target's format plays no part in learning."""
     engine = Engine(shapes("qwen3.6-27b-int4", tree_nodes=4, max_model_len=512, learn=True, **common))
     prompts = [random.Random(seed).choices(range(200_000), k=8) for seed in range(16)]
     list(generate(engine, prompts, SamplingParams(max_tokens=260, ignore_eos=True), len(prompts)))
@@ -199,7 +199,7 @@ def training(**common: Any) -> dict[str, Any]:
 def main() -> None:
     others: dict[str, Callable[..., dict[str, Any]]] = {
         "turns": turns,
-        "lesson": lesson,
+        "learning": learning,
         "capped": capped,
         "training": training,
     }

@@ -111,7 +111,15 @@ def launch_other_models_kernels() -> None:
     tally, offers = empty(TALLY.KINDS, TALLY.FIELDS).int(), empty(17, OFFER.FIELDS, 31).int()
     fused.tally_copies(tally, offers, history)
     children = empty(16, 15, 127)
-    fused.add_copy_path(Choices(children.float(), children.int(), children.int()), history, tally, offers, False, False)
+    fused.add_copy_path(
+        Choices(children.float(), children.int(), children.int()),
+        fused.find_copy(history, 31),
+        history,
+        tally,
+        offers,
+        False,
+        False,
+    )
     fused.cross_entropy(empty(16, 248320), empty(16).int(), empty(16).float())
 
 
@@ -124,7 +132,7 @@ def main() -> int:
     pair = resolve(replace(EngineConfig.from_flags(flags), load_format="dummy"))
     # One layer of each kind launches the same kernels as all of them.
     stack = replace(pair.target.stack, layers=tuple(dict.fromkeys(pair.target.stack.layers)))
-    drafter = pair.drafter and replace(pair.drafter, taps=(0,) * len(pair.taps))
+    drafter = pair.drafter and replace(pair.drafter, taps=(0,) * len(pair.drafter.taps))
     pair = replace(pair, target=replace(pair.target, stack=stack), drafter=drafter)
     meta = torch.device("meta")
     size = CacheSize(pages=2048, max_model_len=pair.target.max_positions)

@@ -27,7 +27,7 @@ from coppice.models.shards import Ranks
 from coppice.pair import Pair, resolve
 from coppice.steps.plan import Admission, NewPages, Span, StepPlan
 from coppice.steps.reports import CacheSize
-from coppice.workers.drafters.base import DrafterWorker
+from coppice.workers.drafters.worker import DrafterWorker
 from coppice.workers.forecast import Usage, forecast
 from coppice.workers.group import load_drafter
 from coppice.workers.target import TargetWorker

@@ -6,6 +6,7 @@ import torch
 from coppice_kernels import fused, reference
 from coppice_kernels.layouts import OFFER, PAGE_SIZE, TALLY, Choices, History
 from tests.checkpoints import DEVICE
+from tests.drafts import paths_of
 from tests.kernels.twins import ints
 
 each_twin = pytest.mark.parametrize("ops", [reference, fused], ids=["reference", "fused"])
@@ -33,11 +34,8 @@ def random_choices(batch, states, count, vocabulary):
     return Choices(scores.to(DEVICE), ids.int().to(DEVICE), below.where(below < states, -7).int().to(DEVICE))
 
 
-def paths_of(tree):
-    paths = [()]
-    for token, parent, _ in tree.T[1:].tolist():
-        paths.append((*paths[parent], token))
-    return paths[1:]
+def add_copy(ops, choices, history, tally, offers, *sees):
+    return ops.add_copy_path(choices, ops.find_copy(history, offers.shape[2]), history, tally, offers, *sees)
 
 
 @each_twin
@@ -48,7 +46,7 @@ def test_a_copy_takes_its_learnt_chance_and_the_others_share_the_rest(ops, sees_
     tally, offers = blank(TALLY.KINDS, TALLY.FIELDS), blank(2, OFFER.FIELDS, 2)
     kinds = [4, TALLY.OPINIONS]  # a run of 1 at log-odds of -0.85, then a run of 2 that the drafter did not list
     tally[kinds] = ints([[10**6, 650_000], [10**6, 650_000]])
-    out = ops.add_copy_path(choices, history_of([4, 5, 6, 7, 4]), tally, offers, sees_parents, False)
+    out = add_copy(ops, choices, history_of([4, 5, 6, 7, 4]), tally, offers, sees_parents, False)
     assert offers[1].tolist() == [[5, 6], [5, 6], kinds]
     assert out.ids[0, [0, 3]].tolist() == [[5, 1, 0], [6, 2, 8]]
     chances = torch.tensor([[0.65, 0.3, 0], [0.65, 0.245, 0.035]], device=DEVICE)
@@ -56,7 +54,7 @@ def test_a_copy_takes_its_learnt_chance_and_the_others_share_the_rest(ops, sees_
     assert paths_of(ops.build_tree(*out, 6)[0]) == [(5,), (5, 6), (1,), (1, 2), (5, 2)]
 
     offers = blank(2, OFFER.FIELDS, 3)  # one deeper, to see what lies below the token that was not listed
-    out = ops.add_copy_path(choices, history_of([4, 5, 6, 7, 4]), tally, offers, sees_parents, False)
+    out = add_copy(ops, choices, history_of([4, 5, 6, 7, 4]), tally, offers, sees_parents, False)
     assert set(out.ids[0, 4][out.scores[0, 4].isfinite()].tolist()) == wanted
 
 
@@ -84,7 +82,7 @@ def test_the_kernels_agree_with_their_twins(states, count, depths, sees_parents,
 
     def run(ops):
         counts, offers = tally.clone(), blank(5, OFFER.FIELDS, depths) + 1
-        out = ops.add_copy_path(choices, history, counts, offers, sees_parents, sees_copies)
+        out = add_copy(ops, choices, history, counts, offers, sees_parents, sees_copies)
         ops.tally_copies(counts, offers, later)
         return *out, offers, counts
 
@@ -98,7 +96,7 @@ def test_the_tree_stays_best_first_with_no_path_twice(sees_parents):
     choices = random_choices(1, 15, 8, 12)
     text = torch.randint(12, (60,)).tolist()
     tally, offers = blank(TALLY.KINDS, TALLY.FIELDS), blank(2, OFFER.FIELDS, 31)
-    out = reference.add_copy_path(choices, history_of(text + text[:20]), tally, offers, sees_parents, False)
+    out = add_copy(reference, choices, history_of(text + text[:20]), tally, offers, sees_parents, False)
     assert (out.scores[..., :-1] >= out.scores[..., 1:]).all() and (out.scores.exp().sum(2) < 1.0001).all()
     paths = paths_of(reference.build_tree(*out, 128)[0])
     assert len(set(paths)) == 127 and tuple(text[20:26]) in paths
@@ -110,7 +108,7 @@ def test_a_drafter_that_scores_nan_still_gives_a_tree():
     choices = random_choices(1, 3, 7, 12)
     choices.scores.fill_(torch.nan)
     tally, offers = blank(TALLY.KINDS, TALLY.FIELDS), blank(2, OFFER.FIELDS, 4)
-    out = fused.add_copy_path(choices, history_of([0, 1, 2] * 9), tally, offers, False, False)
+    out = add_copy(fused, choices, history_of([0, 1, 2] * 9), tally, offers, False, False)
     assert offers[1, OFFER.KIND].ge(0).all() and offers[1, OFFER.KIND].lt(TALLY.KINDS).all()
     tokens, parents, depths = fused.build_tree(*out, 8)[0].tolist()
     assert all(parents[node] < node and depths[node] == depths[parents[node]] + 1 for node in range(1, 8))

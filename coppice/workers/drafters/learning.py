@@ -1,4 +1,4 @@
-"""A DFlash worker that records its rounds, and learns a head from them whenever it is given the time."""
+"""A drafter's worker that records its rounds, and learns a head from them whenever it is given the time."""
 
 import math
 from collections.abc import Generator
@@ -6,8 +6,6 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import torch
 from torch import Tensor
-
-from coppice_kernels.layouts import Choices
 
 from ...errors import ConfigError
 from ...host_memory import check_fits, container_memory
@@ -22,7 +20,9 @@ from ..learning.folder import LearnedFolder, tenants_of
 from ..learning.learner import Learner, Trial
 from ..learning.recorder import Recorder
 from ..needs import Needs, learner_bytes
-from .dflash import DFlashWorker
+from .sources.parent_head import ParentSource
+from .sources.source import Draft, Source
+from .worker import DrafterWorker
 
 _MOST_STORED_BYTES = 2**31
 _SHARE_OF_MEMORY = 1 / 16
@@ -36,10 +36,8 @@ def _store_bytes(gib: float | str) -> int:
     return int(float(gib) * 2**30)
 
 
-class LearningWorker(DFlashWorker):
-    """Until a head has won a trial, the trees are the drafter's own. Drafts with and without one each have graphs."""
-
-    head: ParentHead
+class LearningWorker(DrafterWorker):
+    """Until a head has won a trial, it takes no part."""
 
     def __init__(self, pair: Pair, device: torch.device, vocabulary: Vocabulary | None = None) -> None:
         assert pair.speculation.learned_head
@@ -47,13 +45,13 @@ class LearningWorker(DFlashWorker):
         super().__init__(pair, device, vocabulary)
         self._learned = pair.speculation.learned_head
         self._store_bytes = _store_bytes(pair.config.learn_store_gb)
-        if self.head is None:
-            self.head = ParentHead.untrained(self.spec, self._learned, device, self.dtype)
-            self.vocabulary.keep_outputs()
+        self.head = next(source for source in self.sources if isinstance(source, ParentSource))
+        if self.spec.head is None:
+            self.rest(self.head, math.inf)
         if self._folder and self._folder.head_file.exists():
             self._load_saved_head(self._folder)
         self._layout = Layout(self.spec, self._learned, pair.speculation.deepest + 1)
-        self._lesson: Generator[None, None, Trial] | None = None
+        self._training: Generator[None, None, Trial] | None = None
         self._saver = ThreadPoolExecutor(1, "save-head")
         self._saving: Future[None] | None = None
 
@@ -66,31 +64,27 @@ class LearningWorker(DFlashWorker):
             warning = f"the head in learned_dir is not used, and will be learnt again: {error}"
             self._progress = self._progress._replace(warning=warning)
         else:
-            self.head = saved
-            self.head_in_use = self._learned
+            self.head.model.load_state_dict(saved.state_dict())
+            self.head.take_new_weights()
+            self.rest(self.head, 0)
             news = f"drafting with the head that was learnt before, {folder.head_file}"
             self._progress = Learning(tenants=tenants_of(folder.head_file), news=news)
 
     def needs(self) -> Needs:
         needs = super().needs()
-        kept, passing = learner_bytes(self.pair, self.head, self.dtype)
+        kept, passing = learner_bytes(self.pair, self.head.model, self.dtype)
         records = self.null_slot * self._layout.round.itemsize
         return needs._replace(states=needs.states + kept + records, working=max(needs.working, passing))
 
     def allocate(self, size: CacheSize) -> None:
         self._records = torch.zeros(self.null_slot, self._layout.round.itemsize, dtype=torch.uint8, device=self.device)
         super().allocate(size)
-        self._drafts_with_head = self._drafts
-        if self.head_in_use is None:
-            self.head_in_use = self._learned
-            self._drafts_with_head = self._drafts.beside(self._draft_sized)
-            self._capture(self._drafts_with_head)
-            self.head_in_use = None
+        self.capture(tuple(self.sources))  # so that no request waits when the first head wins
 
         self._recorder = Recorder(self._layout, self._store_bytes)
         self._learner: Learner | None = None
         try:
-            self._learner = Learner(self.head, self.vocabulary, self._recorder.training, self._recorder.held_out)
+            self._learner = Learner(self.head.model, self.vocabulary, self._recorder.training, self._recorder.held_out)
             if self.device.type == "cuda":
                 self._learner.warm_up(self._layout.row)
         except Exception as error:
@@ -102,21 +96,14 @@ class LearningWorker(DFlashWorker):
         if self._learner and plan.admissions:
             self._recorder.admit(plan.admissions)
         if self._learner and plan.tree_slots:
-            self._recorder.record(
-                plan.tree_slots, plan.nodes, None if trees is None else self._records[: len(plan.tree_slots)]
-            )
+            self._recorder.record(plan.tree_slots, None if trees is None else self._records[: len(plan.tree_slots)])
         return trees
 
-    def _choices(self, slots: Tensor, nodes: int) -> Choices:
-        hidden, logits = self._predict(slots)
-        history = self.texts.of(slots, self.pages)
-        evidence, temperatures = self._evidence(self._learned, logits.view(*hidden.shape[:2], -1), history)
-        self._layout.pack(self._records[: len(slots)], hidden, evidence, history, temperatures)
-        if self.head_in_use is None:
-            return self._plain_choices(logits)
-        del logits  # the head works in their memory
-        scores = self.head(self.ops, self.vocabulary, hidden, evidence, history.anchors, temperatures)
-        return self._choices_from(evidence.ids, scores[..., :-1])
+    def _take_turn(self, source: Source, draft: Draft) -> None:
+        super()._take_turn(source, draft)
+        if source is self.sources[0]:
+            records = self._records[: len(draft.history.slots)]
+            self._layout.pack(records, draft.block.hidden, self.head.evidence(draft), draft.history)
 
     def learn(self) -> Learning:
         """Whatever goes wrong here ends the learning, and leaves the drafts as they were."""
@@ -125,10 +112,9 @@ class LearningWorker(DFlashWorker):
         except Exception as error:
             self._give_up(error)
             has_work = False
-        gain = self._recorder.gain
-        progress = self._progress._replace(
-            rounds=self._recorder.rounds, served_tokens=round(gain.served), plain_tokens=round(gain.plain)
-        )
+        self.audit.settle()
+        plain, served = self.audit.totals
+        progress = self._progress._replace(rounds=self._recorder.rounds, served_tokens=served, plain_tokens=plain)
         self._progress = progress._replace(news="", warning="")
         return progress._replace(has_work=has_work)
 
@@ -136,15 +122,15 @@ class LearningWorker(DFlashWorker):
         self._recorder.settle()
         if self._recorder.failure:
             raise self._recorder.failure
-        if self._lesson is None and (updates := learner.due_updates()):
-            self._lesson = learner.lesson(updates)
+        if self._training is None and (updates := learner.due_updates()):
+            self._training = learner.train(updates)
         is_saving = self._is_saving()
-        if self._lesson is None:
+        if self._training is None:
             return is_saving
         try:
-            next(self._lesson)
+            next(self._training)
         except StopIteration as end:
-            self._lesson = None
+            self._training = None
             if end.value.won:
                 self._use_new_head(end.value)
         if self.device.type == "cuda":
@@ -152,18 +138,19 @@ class LearningWorker(DFlashWorker):
         return True
 
     def _use_new_head(self, trial: Trial) -> None:
-        self.head_in_use = self._learned
-        self._drafts = self._drafts_with_head
+        self.head.take_new_weights()
+        self.rest(self.head, 0)
         news = (
             f"drafting with a better head, after {self._recorder.rounds} rounds: it finds held-out tokens "
             f"{math.exp(trial.old_loss - trial.new_loss):.2f} times as likely"
         )
-        if (gain := self._recorder.gain).plain:
-            news += f"; recent rounds gave {gain.served / gain.plain:.2f} times the tokens of plain DDTree"
+        plain, served = self.audit.totals
+        if plain:
+            news += f"; recent rounds gave {served / plain:.2f} times the tokens of plain DDTree"
         tenants = self._progress.tenants | self._recorder.tenants
         self._progress = self._progress._replace(heads=self._progress.heads + 1, tenants=tenants, news=news)
         if self._folder:
-            tensors = {name: tensor.to("cpu", copy=True) for name, tensor in self.head.stored()}
+            tensors = {name: tensor.to("cpu", copy=True) for name, tensor in self.head.model.stored()}
             self._saving = self._saver.submit(self._folder.save, tensors, tenants)
 
     def _is_saving(self) -> bool:
@@ -175,6 +162,6 @@ class LearningWorker(DFlashWorker):
         return self._saving is not None
 
     def _give_up(self, error: Exception) -> None:
-        self._learner = self._lesson = None
+        self._learner = self._training = None
         warning = f"learning has stopped until the next start, and serving goes on: {type(error).__name__}: {error}"
         self._progress = self._progress._replace(warning=warning)

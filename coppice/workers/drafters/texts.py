@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from coppice_kernels.layouts import PAGE_SIZE, PLACE, History
+from coppice_kernels.layouts import CURSOR, PAGE_SIZE, PLACE, History
 
 
 class Texts:
@@ -14,16 +14,15 @@ class Texts:
 
     PAGE_BYTES = PAGE_SIZE * torch.int32.itemsize
 
-    def __init__(self, pages: int, slots: int, device: torch.device) -> None:
-        self._tokens = torch.zeros(pages * PAGE_SIZE + 1, dtype=torch.int32, device=device)  # padding writes the last
-        self._ends = torch.zeros(slots, 2, dtype=torch.int32, device=device)  # each slot's length and anchor
+    def __init__(self, pages: int, cursor: Tensor) -> None:
+        self._tokens = cursor.new_zeros(pages * PAGE_SIZE + 1)  # padding writes the last
+        self._ends = cursor[:, CURSOR.LENGTH_AND_ANCHOR]
 
     def by_page(self) -> Tensor:
         return self._tokens[:-1].view(-1, PAGE_SIZE)
 
     def record(self, places: Tensor) -> None:
         self._tokens[places[PLACE.LOCATION]] = places[PLACE.TOKEN]
-        self._ends[places[PLACE.SLOT]] = places[PLACE.LENGTH_AND_ANCHOR].T
 
     def of(self, slots: Tensor, pages: Tensor) -> History:
         lengths, anchors = self._ends.index_select(0, slots).T.contiguous()

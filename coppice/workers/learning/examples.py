@@ -4,11 +4,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from coppice_kernels.layouts import CLUE, PAGE_SIZE, History
+from coppice_kernels.layouts import CLUE, History
 
 from ...devices import upload
 from ...models.drafter_spec import DrafterSpec, HeadSpec
-from ...models.heads import Evidence, Questions, run_lengths
+from ...models.heads import Evidence, Questions, examples
 
 
 class Layout:
@@ -18,7 +18,6 @@ class Layout:
         """`window` is the most tokens that one round can add to a text."""
         self.depths = spec.depths
         self.window = window
-        self._run_lengths = run_lengths(spec)
         depths = spec.depths
         count = head.candidates
         width = spec.stack.hidden_size
@@ -26,7 +25,7 @@ class Layout:
             [
                 ("length", "i4"),
                 ("text", "i4", (window,)),  # its last tokens, up to the anchor
-                ("temperature", "f4"),
+                ("temperatures", "f4"),
                 ("hidden", "i2", (depths, width)),
                 ("ids", "i4", (depths, count)),
                 ("clues", "f4", (depths, count, CLUE.FIELDS)),
@@ -51,16 +50,13 @@ class Layout:
             ]
         )
 
-    def pack(self, out: Tensor, hidden: Tensor, evidence: Evidence, history: History, temperatures: Tensor) -> None:
+    def pack(self, out: Tensor, hidden: Tensor, evidence: Evidence, history: History) -> None:
         """On the device: write each sequence's `round` to the bytes `out` [B, size]."""
-        back = torch.arange(1 - self.window, 0, dtype=torch.int32, device=hidden.device)
-        positions = (history.lengths[:, None] + back).clamp(min=0)
-        pages = history.pages[history.slots[:, None], positions // PAGE_SIZE]
-        text = history.tokens[pages * PAGE_SIZE + positions % PAGE_SIZE]
+        back = torch.arange(1 - self.window, 1, dtype=torch.int32, device=hidden.device)
         for name, dtype, values in (
             ("length", torch.int32, history.lengths),
-            ("text", torch.int32, torch.cat([text, history.anchors[:, None]], dim=1)),
-            ("temperature", torch.float32, temperatures),
+            ("text", torch.int32, history.at(history.lengths[:, None] + back)),
+            ("temperatures", torch.float32, evidence.temperatures),
             ("hidden", torch.bfloat16, hidden),
             ("ids", torch.int32, evidence.ids),
             ("clues", torch.float32, evidence.clues),
@@ -73,25 +69,18 @@ class Layout:
 
     def label(self, recorded: np.void, following: list[int]) -> np.ndarray:
         """A row for each depth that a tree could have reached: up to the first whose token was no candidate."""
-        following = following[: self.depths]
-        ids = recorded["ids"]
-        matches = ids[: len(following)] == np.array(following)[:, None]
-        truth = np.where(matches.any(1), matches.argmax(1), ids.shape[1])
-        misses = np.flatnonzero(truth == ids.shape[1])
-        count = misses[0] + 1 if len(misses) else len(following)
 
-        depths = np.arange(count)
-        parent_places = np.concatenate([[0], truth[: count - 1]])
-        rows = np.zeros(count, self.row)
-        for name in ("hidden", "ids", "clues", "rest"):
-            rows[name] = recorded[name][:count]
-        rows["parents"][:, 0] = [recorded["text"][-1], *following[: count - 1]]
-        rows["parent_clues"][1:, 0] = recorded["clues"][depths[:-1], parent_places[1:]]
-        rows["temperatures"] = recorded["temperature"]
-        rows["runs"][:, 0] = recorded["runs"][depths, parent_places] + depths[:, None] * self._run_lengths
-        rows["truth"] = truth[:count]
-        rows["depth"] = depths
-        return rows
+        def field(name: str) -> Tensor:
+            return torch.from_numpy(np.array([recorded[name]]))
+
+        labels = torch.tensor([(following + [-1] * self.depths)[: self.depths]])
+        found = examples(field("hidden"), Evidence(*map(field, Evidence._fields)), field("text")[:, -1], labels)
+        rows = np.zeros(self.depths, self.row)
+        for name, values in found.questions._asdict().items():
+            rows[name] = values[0].numpy()
+        rows["truth"] = found.truths[0].numpy()
+        rows["depth"] = np.arange(self.depths)
+        return rows[found.reached[0].numpy()]
 
 
 def on_device(rows: np.ndarray, device: torch.device, dtype: torch.dtype) -> tuple[Questions, Tensor, Tensor]:

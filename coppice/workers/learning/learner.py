@@ -9,8 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from coppice_kernels import reference
-
 from ...models.heads import ParentHead
 from ...models.optimisers import make_optimisers
 from ...models.vocabulary import Vocabulary
@@ -69,14 +67,14 @@ class Learner:
         self._update(rate=0)
 
     def due_updates(self) -> int:
-        """0 while too little has been recorded since the last lesson."""
+        """0 while too little has been recorded since the last `train`."""
         self._credit += _REUSE * (self._training.added - self._rows_seen)
         self._credit = min(self._credit, _REUSE * len(self._training))
         self._rows_seen = self._training.added
         updates = min(self._credit // (_PASSES * PASS_ROWS), _UPDATES[-1])
         return updates if updates in _UPDATES and len(self._held_out) >= _TRIAL_ROWS[0] else 0
 
-    def lesson(self, updates: int) -> Generator[None, None, Trial]:
+    def train(self, updates: int) -> Generator[None, None, Trial]:
         """Train, try the result, and serve it if it wins. It yields after each short step."""
         for _ in range(updates):
             for _ in range(_PASSES):
@@ -109,8 +107,8 @@ class Learner:
     def _losses(self, head: ParentHead, rows: np.ndarray, most: float = math.inf) -> Tensor:
         questions, truths, depths = on_device(rows, self._device, self._dtype)
         with torch.autocast(self._device.type, self._dtype, enabled=self._dtype != torch.float32):
-            scores = head.answer(reference, self._vocabulary, questions)[:, 0, 0]
-        return (-scores.gather(1, truths[:, None])[:, 0]).clamp(max=most) * torch.exp(-depths / _DEPTH_SCALE)
+            losses, _ = head.losses(self._vocabulary, questions, truths[:, None])
+        return losses[:, 0].clamp(max=most) * torch.exp(-depths / _DEPTH_SCALE)
 
     def _accumulate(self, rows: np.ndarray, scale: float) -> None:
         with torch.enable_grad():

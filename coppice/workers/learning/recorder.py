@@ -12,7 +12,6 @@ from torch import Tensor
 from ...devices import mark_queued_work
 from ...steps.plan import Admission
 from .examples import Layout, Store
-from .gain import Gain
 
 _HELD_OUT_EVERY = 8  # requests, and not rounds, since the rounds of one request share their labels
 _MOST_BACKLOG = 16  # rounds; any more go unrecorded
@@ -21,15 +20,12 @@ _MOST_BACKLOG = 16  # rounds; any more go unrecorded
 @dataclass
 class _Unlabelled:
     recorded: np.void
-    nodes: int
     following: list[int] = field(default_factory=list)
-    served: int = 0  # the tokens that the round gave
 
 
 @dataclass
 class _Request:
     held_out: bool
-    most_nodes: int | None
     rounds: list[_Unlabelled] = field(default_factory=list)  # the oldest first
 
 
@@ -40,7 +36,6 @@ class Recorder:
         self._layout = layout
         self.training = Store(layout.row, most_bytes - most_bytes // _HELD_OUT_EVERY)
         self.held_out = Store(layout.row, most_bytes // _HELD_OUT_EVERY)
-        self.gain = Gain()
         self.rounds = 0
         self.tenants: set[str] = set()  # of the requests that were recorded
         self.failure: Exception | None = None
@@ -52,19 +47,19 @@ class Recorder:
     def admit(self, admissions: Sequence[Admission]) -> None:
         self._later(self._admit, admissions)
 
-    def record(self, slots: Sequence[int], nodes: int, packed: Tensor | None) -> None:
+    def record(self, slots: Sequence[int], packed: Tensor | None) -> None:
         """`packed` is from `Layout.pack`, and may be overwritten by later work. None is a round with no draft."""
         if self.failure:
             return
         if packed is None or not self._backlog.acquire(blocking=False):
-            self._later(self._cut_short, slots)
+            self._later(self._store_pending, slots)
             return
         on_host = packed.to("cpu", non_blocking=True, copy=True)
-        self._later(self._record, slots, nodes, on_host, mark_queued_work(packed.device))
+        self._later(self._record, slots, on_host, mark_queued_work(packed.device))
 
     def settle(self) -> None:
         """Label all rounds so far as far as that can be done. The stores then stay as they are until the next one."""
-        self._thread.submit(self._guarded, lambda: self._cut_short(list(self._requests))).result()
+        self._thread.submit(self._guarded, lambda: self._store_pending(list(self._requests))).result()
 
     def _later(self, function: Callable[..., None], *arguments: object) -> None:
         self._thread.submit(self._guarded, function, *arguments)
@@ -77,14 +72,14 @@ class Recorder:
 
     def _admit(self, admissions: Sequence[Admission]) -> None:
         for admission in admissions:
-            self._cut_short([admission.slot])
+            self._store_pending([admission.slot])
             self._requests.pop(admission.slot, None)
             if not admission.private:
                 self.tenants.add(admission.tenant)
                 held_out = next(self._admitted) % _HELD_OUT_EVERY == 0
-                self._requests[admission.slot] = _Request(held_out, admission.sampling.tree_nodes)
+                self._requests[admission.slot] = _Request(held_out)
 
-    def _record(self, slots: Sequence[int], nodes: int, packed: Tensor, wait_for_copy: Callable[[], None]) -> None:
+    def _record(self, slots: Sequence[int], packed: Tensor, wait_for_copy: Callable[[], None]) -> None:
         wait_for_copy()
         self._backlog.release()
         rounds = packed.numpy().view(self._layout.round)[:, 0]
@@ -96,14 +91,13 @@ class Recorder:
                 added = int(recorded["length"] - request.rounds[-1].recorded["length"])
                 if added == 0:  # it has ended, and this round was already queued
                     continue
-                request.rounds[-1].served = added
                 for earlier in request.rounds:
                     earlier.following += recorded["text"][-added:].tolist()
             while request.rounds and len(request.rounds[0].following) >= self._layout.depths:
                 self._store(request, request.rounds.pop(0))
-            request.rounds.append(_Unlabelled(recorded.copy(), min(nodes, request.most_nodes or nodes)))
+            request.rounds.append(_Unlabelled(recorded.copy()))
 
-    def _cut_short(self, slots: Sequence[int]) -> None:
+    def _store_pending(self, slots: Sequence[int]) -> None:
         for request in filter(None, map(self._requests.get, slots)):
             for unlabelled in request.rounds:
                 if unlabelled.following:
@@ -113,5 +107,3 @@ class Recorder:
     def _store(self, request: _Request, one: _Unlabelled) -> None:
         self.rounds += 1
         (self.held_out if request.held_out else self.training).add(self._layout.label(one.recorded, one.following))
-        if request.held_out and one.nodes > 1 and len(one.following) >= self._layout.depths:
-            self.gain.add(one.recorded, one.following, one.nodes, one.served)

@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..layouts import MOST_MATCHED, PAGE_SIZE, History
-from .hardware import hardware
+from ..layouts import MOST_MATCHED, PAGE_SIZE, Copy, History
+from .hardware import hardware, tile
 
 _PAGE = tl.constexpr(PAGE_SIZE)
 _MATCHED = tl.constexpr(MOST_MATCHED)
@@ -40,7 +40,7 @@ def _run(tokens_ptr: tl.tensor, sequence: tl.tensor, source: tl.tensor) -> tl.te
 
 
 @triton.jit
-def proposal(tokens_ptr: tl.tensor, sequence: tl.tensor, source: tl.tensor, depth: tl.tensor) -> tl.tensor:
+def _proposal(tokens_ptr: tl.tensor, sequence: tl.tensor, source: tl.tensor, depth: tl.tensor) -> tl.tensor:
     return token_at(tokens_ptr, sequence, source + 1 + depth % tl.maximum(sequence[1] - source, 1))
 
 
@@ -64,8 +64,10 @@ def _best_source(
         )
 
 
-@triton.jit(do_not_specialize=["stride"], do_not_specialize_on_alignment=["slots_ptr", "lengths_ptr", "anchors_ptr"])
-def _graft(
+@triton.jit(
+    do_not_specialize=["stride", "depths"], do_not_specialize_on_alignment=["slots_ptr", "lengths_ptr", "anchors_ptr"]
+)
+def _read_copy(
     tokens_ptr: tl.tensor,
     pages_ptr: tl.tensor,
     slots_ptr: tl.tensor,
@@ -73,17 +75,17 @@ def _graft(
     anchors_ptr: tl.tensor,
     stride: tl.tensor,
     best_ptr: tl.tensor,
-    candidates_ptr: tl.tensor,
-    K: tl.constexpr,
+    runs_ptr: tl.tensor,
+    copied_ptr: tl.tensor,
+    depths: tl.tensor,
+    D: tl.constexpr,
 ) -> None:
+    sequence = open_sequence(pages_ptr, slots_ptr, lengths_ptr, anchors_ptr, stride)
     best = tl.load(best_ptr + tl.program_id(0))
-    depth = tl.program_id(1)
-    if best >> 24 > 0:
-        sequence = open_sequence(pages_ptr, slots_ptr, lengths_ptr, anchors_ptr, stride)
-        token = proposal(tokens_ptr, sequence, best & 0xFFFFFF, depth)
-        candidates_ptr += (tl.program_id(0) * tl.num_programs(1) + depth) * K
-        absent = tl.max((tl.load(candidates_ptr + tl.arange(0, K)) == token).to(tl.int32)) == 0
-        tl.store(candidates_ptr + K - 1, token, absent)
+    depth = tl.arange(0, D)
+    tokens = _proposal(tokens_ptr, sequence, best & 0xFFFFFF, depth)
+    tl.store(runs_ptr + tl.program_id(0), best >> 24)
+    tl.store(copied_ptr + tl.program_id(0) * depths + depth, tl.where(best >> 24 > 0, tokens, -1), depth < depths)
 
 
 @triton.jit(do_not_specialize=["stride"], do_not_specialize_on_alignment=["slots_ptr", "lengths_ptr", "anchors_ptr"])
@@ -108,7 +110,7 @@ def _copy_runs(
         run = _run(tokens_ptr, sequence, source)
         parent = tl.zeros((BLOCK,), tl.int32)
         for depth in tl.range(DEPTHS, loop_unroll_factor=5):
-            token = proposal(tokens_ptr, sequence, source, depth)
+            token = _proposal(tokens_ptr, sequence, source, depth)
             child = tl.min(tl.where(tl.load(candidates_ptr + (row + depth) * K + index) == token[:, None], index, K), 1)
             found = (child < K) & (source < sequence[1])
             tl.atomic_max(out_ptr + ((row + depth) * K + parent) * K + child, run, found & (run > 0), sem="relaxed")
@@ -122,17 +124,14 @@ def _grid(history: History) -> tuple[int, int]:
     return batch, max(4 * hardware(history.tokens.device).multiprocessors // batch, 1)
 
 
-def best_sources(history: History) -> Tensor:
-    """[B]: each sequence's latest longest run, packed as `_best_source` says."""
-    best = history.tokens.new_zeros(len(history.slots))
-    _best_source[_grid(history)](*history, history.pages.stride(0), best, _BLOCK)
-    return best
-
-
-def graft(candidates: Tensor, history: History) -> None:
-    (batch, depths, count) = candidates.shape
-    best = best_sources(history)
-    _graft[(batch, depths)](*history, history.pages.stride(0), best, candidates, count, num_warps=1)
+def find_copy(history: History, depths: int) -> Copy:
+    batch = len(history.slots)
+    stride = history.pages.stride(0)
+    best = history.tokens.new_zeros(batch)
+    _best_source[_grid(history)](*history, stride, best, _BLOCK)
+    copy = Copy(torch.empty_like(best), best.new_empty(batch, depths))
+    _read_copy[(batch,)](*history, stride, best, *copy, depths, tile(depths, 1024), num_warps=1)
+    return copy
 
 
 def copy_runs(candidates: Tensor, history: History) -> Tensor:

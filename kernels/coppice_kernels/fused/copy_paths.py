@@ -5,8 +5,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ..copy_paths import EVEN_RUN, LEAST_CHANCE, PRIOR_TRIES, with_room
-from ..layouts import Choices, History
-from .copies import best_sources, open_sequence, proposal, token_at
+from ..layouts import Choices, Copy, History
+from .copies import open_sequence, token_at
 from .fields import (
     OFFER_FIELDS,
     OFFER_KIND,
@@ -40,17 +40,13 @@ def _chance(counts_ptr: tl.tensor, prior: tl.tensor) -> tl.tensor:
 
 
 @triton.jit(
-    do_not_specialize=["stride", "states", "count", "depths"],
-    do_not_specialize_on_alignment=["slots_ptr", "lengths_ptr", "anchors_ptr"],
+    do_not_specialize=["states", "count", "depths"], do_not_specialize_on_alignment=["slots_ptr", "lengths_ptr"]
 )
 def _add_copy_path(
-    tokens_ptr: tl.tensor,
-    pages_ptr: tl.tensor,
+    runs_ptr: tl.tensor,
+    copied_ptr: tl.tensor,
     slots_ptr: tl.tensor,
     lengths_ptr: tl.tensor,
-    anchors_ptr: tl.tensor,
-    stride: tl.tensor,
-    best_ptr: tl.tensor,
     tally_ptr: tl.tensor,
     offers_ptr: tl.tensor,
     scores_ptr: tl.tensor,
@@ -69,12 +65,10 @@ def _add_copy_path(
 ) -> None:
     """Whatever a broken drafter scores, NaN included, each row that this writes holds all of its children once."""
     b = tl.program_id(0).to(tl.int64)
-    sequence = open_sequence(pages_ptr, slots_ptr, lengths_ptr, anchors_ptr, stride)
-    best = tl.load(best_ptr + b)
-    first_run = best >> 24
+    first_run = tl.load(runs_ptr + b)
     copied = tl.where(first_run > 0, depths, 0)
     step = tl.arange(0, D)
-    tokens = proposal(tokens_ptr, sequence, best & 0xFFFFFF, step)
+    tokens = tl.load(copied_ptr + b * depths + step, step < depths, 0)
     kinds = tl.zeros((D,), tl.int32)
     rank = tl.arange(0, K)
     state = tl.full((), 0, tl.int32)  # the drafter's own, for the path so far
@@ -94,7 +88,7 @@ def _add_copy_path(
         prior = tl.exp(score)
         others_had = tl.log(tl.maximum(1 - prior, _LEAST_CHANCE))
         kind = _kind(run, score - others_had, has_opinion)
-        trust = run.to(tl.float32) / (run + _EVEN_RUN).to(tl.float32)
+        trust = (run * run).to(tl.float32) / (run * run + _EVEN_RUN * _EVEN_RUN).to(tl.float32)
         if SEES_COPIES:
             trust = tl.where(has_opinion, 0.0, trust)
         chance = _chance(tally_ptr + kind * TALLY_FIELDS, prior + (1 - prior) * trust)
@@ -115,21 +109,22 @@ def _add_copy_path(
         state = tl.sum(tl.where(rank == followed, below, 0))
 
     offer_ptr = offers_ptr + tl.load(slots_ptr + b) * OFFER_FIELDS * depths + step
-    tl.store(offer_ptr + depths * OFFER_POSITION, tl.where(step < copied, sequence[1] + 1 + step, 0), step < depths)
+    position = tl.load(lengths_ptr + b) + 1 + step
+    tl.store(offer_ptr + depths * OFFER_POSITION, tl.where(step < copied, position, 0), step < depths)
     tl.store(offer_ptr + depths * OFFER_TOKEN, tl.where(step < copied, tokens, 0), step < depths)
     tl.store(offer_ptr + depths * OFFER_KIND, kinds, step < depths)
 
 
 def add_copy_path(
-    choices: Choices, history: History, tally: Tensor, offers: Tensor, sees_parents: bool, sees_copies: bool
+    choices: Choices, copy: Copy, history: History, tally: Tensor, offers: Tensor, sees_parents: bool, sees_copies: bool
 ) -> Choices:
     batch, states, count = choices.scores.shape
     depths = offers.shape[2]
     out = with_room(choices, depths)
     _add_copy_path[(batch,)](
-        *history,
-        history.pages.stride(0),
-        best_sources(history),
+        *copy,
+        history.slots,
+        history.lengths,
         tally,
         offers,
         *choices,

@@ -3,7 +3,7 @@
 from .adjust import adjust
 from .attention import prefill_attention, tree_attention
 from .conv import commit_conv, tree_conv
-from .copies import copy_runs, graft
+from .copies import copy_runs, find_copy
 from .copy_paths import add_copy_path, tally_copies
 from .delta import commit_delta, prefill_delta, tree_delta
 from .dense import dense_product
@@ -23,6 +23,7 @@ from .sampling import clues, sample
 from .thin import thin_product
 from .top_k import top_k
 from .tree import accept, build_tree, lay_out_tree
+from .waves import list_children, score_candidates
 
 is_exact = False
 
@@ -43,13 +44,14 @@ __all__ = [
     "exact_replacements",
     "exchange",
     "expert_product",
+    "find_copy",
     "gains_from_unpacked",
     "gated_norm",
     "gather_rows",
-    "graft",
     "is_exact",
     "latent_attention",
     "lay_out_tree",
+    "list_children",
     "packed_exchange",
     "packed_product",
     "packed_silu_mul",
@@ -59,6 +61,7 @@ __all__ = [
     "rotate_store",
     "route",
     "sample",
+    "score_candidates",
     "silu_mul",
     "tally_copies",
     "thin_product",

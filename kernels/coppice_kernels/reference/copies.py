@@ -7,7 +7,7 @@ run into the anchor. Its run is how many tokens in a row, up to MOST_MATCHED, ma
 import torch
 from torch import Tensor
 
-from ..layouts import MOST_MATCHED, PAGE_SIZE, History
+from ..layouts import MOST_MATCHED, PAGE_SIZE, Copy, History
 
 
 def text_of(history: History, b: int) -> Tensor:
@@ -28,28 +28,23 @@ def _sources(history: History, b: int, depths: int) -> tuple[Tensor, Tensor]:
     return same.cumprod(1).sum(1), text[source + 1 + step[:depths] % (length - source)]
 
 
-def best_source(history: History, b: int, depths: int) -> tuple[int, list[int]]:
-    """The latest longest run and its proposals. There are none if the anchor has not occurred before."""
-    runs, proposals = _sources(history, b, depths)
-    if not runs.any():
-        return 0, []
-    latest = (runs == runs.max()).nonzero()[-1, 0]
-    return int(runs[latest]), proposals[latest].tolist()
-
-
-def graft(candidates: Tensor, history: History) -> None:
-    """Where `candidates` [B, depths, K] lack the proposal of the latest longest run, it replaces the last of them."""
-    for b, mine in enumerate(candidates):
-        run, proposals = best_source(history, b, len(mine))
-        if run:
-            best = mine.new_tensor(proposals)
-            mine[:, -1] = torch.where((mine == best[:, None]).any(1), mine[:, -1], best)
+def find_copy(history: History, depths: int) -> Copy:
+    """The proposals of the latest source with the longest run."""
+    copy = Copy(torch.zeros_like(history.anchors), history.anchors.new_full((len(history.anchors), depths), -1))
+    for b in range(len(history.anchors)):
+        runs, proposals = _sources(history, b, depths)
+        if runs.any():
+            latest = (runs == runs.max()).nonzero()[-1, 0]
+            copy.runs[b] = runs[latest]
+            copy.tokens[b] = proposals[latest]
+    return copy
 
 
 def copy_runs(candidates: Tensor, history: History) -> Tensor:
     """[B, depths, K, K]: for a parent and a child, the longest run up to the parent of a source that proposes both.
 
-    A run goes on through the block for as long as its proposals are candidates. The anchor is parent 0.
+    A run goes on through the block for as long as its proposals are candidates. The anchor is parent 0. This is no
+    second way to copy, but an input that stored heads were trained with.
     """
     batch, depths, count = candidates.shape
     out = candidates.new_zeros(batch, depths, count * count)

@@ -5,8 +5,8 @@ import math
 from torch import Tensor
 
 from ..copy_paths import EVEN_RUN, LEAST_CHANCE, NO_CHILD, PRIOR_TRIES, with_room
-from ..layouts import OFFER, TALLY, Choices, History
-from .copies import best_source, text_of
+from ..layouts import OFFER, TALLY, Choices, Copy, History
+from .copies import text_of
 
 _Child = tuple[float, int, int]  # its score, its token, and the state that it is in
 
@@ -29,9 +29,9 @@ def _with_copy(children: list[_Child], found: int, copy: _Child) -> list[_Child]
 
 
 def add_copy_path(
-    choices: Choices, history: History, tally: Tensor, offers: Tensor, sees_parents: bool, sees_copies: bool
+    choices: Choices, copy: Copy, history: History, tally: Tensor, offers: Tensor, sees_parents: bool, sees_copies: bool
 ) -> Choices:
-    """`with_room(choices)`, in which the proposals of each sequence's `best_source` are a path from the root.
+    """`with_room(choices)`, in which each sequence's `copy` is a path from the root.
 
     The path is as deep as `offers`, where it is noted. Its nodes have the new states, in order. Each has the children
     that the drafter gives such a node, and the next copied token is among them once. That token's chance is its kind's
@@ -44,10 +44,10 @@ def add_copy_path(
     out = with_room(choices, depths)
     counts = tally.tolist()
     for b, slot in enumerate(history.slots.tolist()):
-        first_run, tokens = best_source(history, b, depths)
+        first_run = int(copy.runs[b])
         offers[slot] = 0
         state = 0  # the drafter's own, for the path so far
-        for depth, token in enumerate(tokens):
+        for depth, token in enumerate(copy.tokens[b].tolist() if first_run else ()):
             run = first_run + depth
             has_opinion = state >= 0
             children = [NO_CHILD] * (count + 1)
@@ -59,13 +59,13 @@ def add_copy_path(
             kind = _kind(run, score if has_opinion else None)
             prior = math.exp(score)
             if not (sees_copies and has_opinion):
-                prior += (1 - prior) * run / (run + EVEN_RUN)
+                prior += (1 - prior) * run**2 / (run**2 + EVEN_RUN**2)
             chance = (counts[kind][TALLY.HITS] + PRIOR_TRIES * prior) / (counts[kind][TALLY.TRIES] + PRIOR_TRIES)
             chance = min(max(chance, LEAST_CHANCE), 1 - LEAST_CHANCE)
 
-            copy = (math.log(chance), token, states + depth if depth + 1 < depths else -1)
+            copied = (math.log(chance), token, states + depth if depth + 1 < depths else -1)
             row = states + depth - 1 if depth else 0
-            for table, values in zip(out, zip(*_with_copy(children, found, copy), strict=True), strict=True):
+            for table, values in zip(out, zip(*_with_copy(children, found, copied), strict=True), strict=True):
                 table[b, row] = table.new_tensor(values)
             offers[slot, OFFER.POSITION, depth] = history.lengths[b] + 1 + depth
             offers[slot, OFFER.TOKEN, depth] = token

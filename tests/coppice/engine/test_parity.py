@@ -10,6 +10,7 @@ from coppice.engine.executor import LocalExecutor
 from coppice.pair import resolve
 from coppice.workers.group import Workers
 from tests.checkpoints import PARITY
+from tests.drafts import draft_logits
 from tests.parity import CASES, PROMPTS, config
 
 
@@ -32,7 +33,7 @@ def test_first_draft_logits(case):
     engine = Engine(config(), _executor=LocalExecutor(workers))
     engine.add(Request("a", case["prompt_token_ids"], SamplingParams(max_tokens=1)))
     engine.step()
-    logits = workers.drafter.logits(workers.drafter.slots_on_device((0,)))
+    logits = draft_logits(workers.drafter)
     torch.testing.assert_close(logits.cpu(), torch.tensor(case["first_draft_logits"]), atol=1e-4, rtol=0)
 
 

@@ -16,6 +16,7 @@ from coppice_kernels.layouts import PAGE_SIZE
 from tests.cards import A6000, THE_27B
 from tests.checkpoints import PRESETS, random_prompt
 from tests.conversations import ask, served
+from tests.drafts import draft_logits
 from tests.engines import deltas_of
 from tests.oracle import accepted_logits
 
@@ -84,8 +85,7 @@ def test_a_drafter_scores_nearly_as_it_does_with_an_exact_cache(hybrid, speculat
         workers = Workers.load(resolve(config))
         list(generate(Engine(config, _executor=LocalExecutor(workers)), [PROMPT], SamplingParams(max_tokens=1)))
         drafter = workers.drafter
-        slots = drafter.slots_on_device((int(drafter.cursor[:, 0].argmax()),))
-        return drafter.chain(slots, 1)[2] if speculation == "mtp" else drafter.logits(slots)
+        return draft_logits(drafter, [int(drafter.cursor[:, 0].argmax())])
 
     exact, rounded = first_draft("auto"), first_draft("int8")
     assert 0 < mean_gap(rounded, exact) < exact.std() / 20

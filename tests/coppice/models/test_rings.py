@@ -6,9 +6,10 @@ import torch
 from coppice import Engine, Request, SamplingParams
 from coppice.engine.executor import LocalExecutor
 from coppice.pair import resolve
-from coppice.workers.drafters.dflash import DFlashWorker
+from coppice.workers.drafters.sources.dflash import DFlashSource
 from coppice.workers.group import Workers
 from tests.checkpoints import random_prompt, save_drafter
+from tests.drafts import draft_logits
 from tests.engines import deltas_of
 
 LONG = random_prompt(330)
@@ -37,7 +38,7 @@ def drafting(config, groups):
     def spying_step(plan):
         tree = step(plan)
         if plan.tree_slots:
-            logits.append(drafter.logits(drafter.slots_on_device(plan.tree_slots)).cpu())
+            logits.append(draft_logits(drafter, plan.tree_slots))
         return tree
 
     drafter.step = spying_step
@@ -57,7 +58,7 @@ def test_rings_draft_as_a_whole_cache_does(hybrid, tmp_path, monkeypatch, case, 
     settings, groups = CASES[case]
     config = hybrid.config(drafter=str(save_drafter(tmp_path, sliding_window=window)), tree_nodes=8, **settings)
     logits, deltas, preemptions, cache = drafting(config, groups)
-    monkeypatch.setattr(DFlashWorker, "has_rings", False)
+    monkeypatch.setattr(DFlashSource, "has_rings", False)
     whole_logits, whole_deltas, _, whole_cache = drafting(config, groups)
 
     assert (len(cache.kv), len(whole_cache.kv)) == (1, 2)

@@ -17,6 +17,7 @@ from coppice.workers.group import Workers
 from coppice_kernels import ops_for
 from coppice_kernels.packing import dequantise, pack
 from tests.checkpoints import DEVICE, PRESETS, ROOT, random_prompt
+from tests.drafts import draft_logits
 
 PARITY = EngineConfig(
     model=str(ROOT / "tests/data/parity/target"),
@@ -91,7 +92,7 @@ def test_the_logits_are_near_the_exact_drafters(hybrid):
         engine = engine_on(workers)
         next(generate(engine, [random_prompt(40)], SamplingParams(max_tokens=1)))
         with torch.no_grad():
-            logits[format] = workers.drafter.logits(workers.drafter.slots_on_device((0,)))
+            logits[format] = draft_logits(workers.drafter)
     assert formats(workers.drafter.model) == {"int4", "int8"} and not formats(workers.target.model)
     assert 1e-3 < (logits["int4"] - logits["none"]).norm() / logits["none"].norm() < 0.2
 

@@ -49,8 +49,8 @@ def command(hybrid, tmp_path):
     return make
 
 
-def tokens_per_round(hybrid, drafter):
-    engine = hybrid.engine(drafter=str(drafter), speculation="chain")
+def tokens_per_round(hybrid, drafter, **settings):
+    engine = hybrid.engine(drafter=str(drafter), speculation="chain", **settings)
     done = generate(engine, PROMPTS, SamplingParams(max_tokens=24), 4)
     return 23 * len(PROMPTS) / sum(len(d.tokens_per_round) for d in done)
 
@@ -92,6 +92,18 @@ def test_a_head_learns_from_a_servers_log_and_leaves_its_drafter_as_it_was(hybri
     assert main(command("out", f"--conversations {thrice} --drafter {hybrid.drafter} --freeze-drafter --steps 40")) == 0
     assert (tmp_path / "out/model.safetensors").read_bytes() == (hybrid.drafter / "model.safetensors").read_bytes()
     assert tokens_per_round(hybrid, tmp_path / "out") > 1.2 * tokens_per_round(hybrid, hybrid.drafter)
+
+
+def test_a_weaver_head_is_trained_and_served_with_its_drafter_or_another(hybrid, command, tmp_path):
+    output = tmp_path / "out"
+    log = ConversationLog(str(tmp_path / "log"))
+    for prompt in PROMPTS * 3:  # so that what is held out is like what is learnt
+        log.write(Request("a", prompt, SamplingParams(seed=1)), greedy(hybrid.oracle, prompt, 24))
+    flags = f"--conversations {tmp_path}/log --freeze-drafter"
+    assert main(command("out", f"{flags} --drafter {hybrid.drafter} --head weaver --steps 80")) == 0
+    learnt = tokens_per_round(hybrid, output)
+    assert learnt > 1.5 * tokens_per_round(hybrid, hybrid.drafter)
+    assert learnt == tokens_per_round(hybrid, hybrid.drafter, drafter_head=str(output))
 
 
 @pytest.mark.parametrize("change", [{"coppice_log_version": 2}, {"output_token_ids": ["a"]}, {"temperature": None}])

@@ -21,6 +21,7 @@ from coppice.weights.formats import read_quantisation
 from coppice.weights.sources import Checkpoint, Part, RandomWeights
 from coppice.workers.group import Workers
 from tests.checkpoints import PRESETS, ROOT, greedy, random_prompt, shared
+from tests.drafts import begun
 from tests.oracle import accepted_logits
 from tests.quantised import RECIPES, config_for, edited, pack_int, quantised
 
@@ -146,7 +147,7 @@ def test_quantised_mtp_and_head_draft_as_the_weights_that_they_stand_for(hybrid,
         config = model.config(model=str(tmp_path / name), speculation="mtp", tree_nodes=4, max_num_seqs=1)
         workers = Workers.load(resolve(config))
         list(generate(Engine(config, _executor=LocalExecutor(workers)), [PROMPT], SamplingParams(max_tokens=3)))
-        drafts[name] = workers.drafter.chain(workers.drafter.slots_on_device((0,)), 3)
+        drafts[name] = begun(workers.drafter).stages[0].scores.flatten().sort().values
         assert any(isinstance(part, PackedBlock) for part in workers.drafter.model.modules()) == (name == "stored")
     torch.testing.assert_close(drafts["stored"], drafts["meant"], atol=2e-3, rtol=0)
 

@@ -16,7 +16,8 @@ from coppice.models.shards import Ranks
 from coppice.pair import resolve
 from coppice.workers import sampler
 from coppice.workers.group import Workers
-from tests.checkpoints import PARITY, VOCABULARY, random_prompt
+from tests.checkpoints import PARITY, ROOT, VOCABULARY, random_prompt
+from tests.drafts import with_mtp_head
 from tests.engines import deltas_of
 from tests.oracle import OracleWorkers
 from tests.parity import CASES, PAIR, write_prompts
@@ -73,6 +74,28 @@ def test_ranks_agree_with_one(tiny, tmp_path, family, size, exact):
         for got, logprobs, widths in pool.starmap(rank_main, jobs, chunksize=1):
             assert got == wanted and logprobs == pytest.approx(wanted_logprobs, abs=1e-3)
             assert max(widths) == 6 < VOCABULARY // size
+
+
+def drafted_texts(config, rank=None, meeting_file=None):
+    """Cold, and then after a prefix hit."""
+    torch.set_num_threads(1)
+    cpu = torch.device("cpu")
+    ranks = Ranks() if rank is None else Ranks.join(rank, 2, cpu, meeting_file, 60)
+    engine = Engine(config, _executor=LocalExecutor(Workers.load(resolve(config), cpu, ranks)))
+    sampling = SamplingParams(max_tokens=8, temperature=1, seed=0)
+    return [done.token_ids for done in generate(engine, [PROMPTS[1]] * 2, sampling)]
+
+
+def test_no_source_of_drafts_changes_the_text_of_two_exact_ranks(hybrid, tmp_path):
+    model, _ = with_mtp_head(hybrid, tmp_path / "model")
+    config = model.config(device="cpu", exact=True, copy_drafts=True, tensor_parallel_size=2)
+    wanted = drafted_texts(replace(config, speculation="off", tensor_parallel_size=1))
+    all_together = {"speculation": "both", "drafter_head": str(ROOT / "tests/data/weaver/learnt")}
+    multiprocessing.set_forkserver_preload([__name__])
+    for number, settings in enumerate([all_together | {"drafter_quantization": "int4"}, {"speculation": "mtp"}]):
+        with multiprocessing.get_context("forkserver").Pool(2) as pool:
+            jobs = [(replace(config, **settings), rank, str(tmp_path / f"meet{number}")) for rank in range(2)]
+            assert pool.starmap(drafted_texts, jobs, chunksize=1) == [wanted] * 2
 
 
 @pytest.mark.slow

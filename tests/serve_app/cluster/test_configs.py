@@ -31,6 +31,9 @@ def test_ready_config(path):
     shapes = {
         "model": str(PRESETS / "qwen3.6-27b"),
         "drafter": str(PRESETS / "qwen3.6-27b-dflash"),
+        "drafter_head": str(PRESETS / "qwen3.6-27b-weaver"),
+        "drafter_revision": None,
+        "drafter_head_revision": None,
         "load_format": "dummy",
     }
     config = replace(ServerConfig.from_mapping(application.args), **shapes)

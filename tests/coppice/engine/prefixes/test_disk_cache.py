@@ -12,13 +12,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from coppice.workers.drafters.dflash import DFlashWorker
 from safetensors.torch import load_file, save_file
 
 from coppice import ConfigError, Engine, EngineConfig
 from coppice.config import ServerConfig
 from coppice.pair import resolve
 from coppice.steps.moves import Origin, Shard
-from coppice.workers.drafters.dflash import DFlashWorker
 from coppice.workers.group import Workers
 from coppice.workers.offload import files, origin
 from coppice.workers.offload.storage import Storage

@@ -8,6 +8,7 @@ from coppice.engine.executor import LocalExecutor
 from coppice.pair import resolve
 from coppice.workers.group import Workers
 from tests.checkpoints import greedy, random_prompt
+from tests.drafts import draft_logits
 from tests.engines import deltas_of, tokens_of
 from tests.oracle import oracle_engine
 
@@ -41,7 +42,7 @@ def test_warm_drafts_equal_cold_ones(hybrid):
         workers = Workers.load(resolve(hybrid.config(max_num_seqs=1)))
         engine = Engine(workers.target.pair.config, _executor=LocalExecutor(workers))
         *_, deltas = (deltas_of(engine, Request("a", prompt, SHORT, trace=True))[0] for prompt in prompts)
-        logits = workers.drafter.logits(workers.drafter.slots_on_device((0,)))
+        logits = draft_logits(workers.drafter)
         return deltas[0].cached_tokens, [(delta.token_ids, delta.tree and delta.tree.path) for delta in deltas], logits
 
     prompt = random_prompt(200)

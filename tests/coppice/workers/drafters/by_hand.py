@@ -69,4 +69,4 @@ def run(workers, prompt, count, **sampling):
     engine.add(Request("a", prompt, SamplingParams(max_tokens=count, **sampling)))
     while engine.busy:
         text += [token for delta in engine.step() for token in delta.token_ids]
-    return text, workers.drafter.slots_on_device((0,))
+    return text

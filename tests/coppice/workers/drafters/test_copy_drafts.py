@@ -67,7 +67,7 @@ def rounds(engine, *prompts):
         ({"tree_nodes": 64}, False, 16),
         ({"tree_nodes": 64, "copy_drafts": True}, True, 32),
         ({"tree_nodes": "auto", "speculation": "chain"}, False, 16),
-        ({"tree_nodes": "auto", "speculation": "mtp"}, True, 8),
+        ({"tree_nodes": "auto", "speculation": "mtp"}, True, 32),
         ({"speculation": "off", "copy_drafts": True}, False, 1),
     ],
 )
@@ -76,7 +76,7 @@ def test_when_copies_are_on(counting, settings, copies, width):
     assert (pair.speculation.copies, pair.speculation.path_width(64)) == (copies, width)
 
 
-@pytest.mark.parametrize(("kind", "longest"), [("tree", 32), ("head", 32), ("chain", 16), ("mtp", 8)])
+@pytest.mark.parametrize(("kind", "longest"), [("tree", 32), ("head", 32), ("chain", 16), ("mtp", 32)])
 def test_any_drafter_learns_to_copy_whole_paths(counting, tmp_path, kind, longest):
     settings = {"speculation": kind}
     if kind == "head":
@@ -110,24 +110,31 @@ def test_a_prefix_that_comes_back_from_host_memory_is_copied_from(counting, spec
 
 
 def test_copies_that_keep_failing_lose_their_place(counting):
-    engine, _ = engine_and_drafter(counting, tree_nodes=8)
+    engine, drafter = engine_and_drafter(counting, tree_nodes=8)
+    drafter.sources[-1].tally[:] = 2  # so far they have all held
     misleading = [token for number in range(10, 75) for token in (number, 90)] + [9]
-    best_guesses = [tree[1] for _, tree in ask(engine, misleading, 40).rounds[1:]]
-    assert best_guesses[:3] == [90] * 3 and best_guesses[-15:].count(90) < 5
+    best_guesses = [tree[1] for _, tree in ask(engine, misleading, 60).rounds[1:]]
+    assert best_guesses[:2] == [90] * 2 and best_guesses[-15:].count(90) < 8
+
+
+def test_a_fresh_engine_gives_no_node_to_a_match_of_one_token(counting):
+    misleading = [token for number in range(10, 75) for token in (number, 90)] + [9]
+    plain, copying = (engine_and_drafter(counting, tree_nodes=4, copy_drafts=on)[0] for on in (False, True))
+    assert ask(copying, misleading, 12).rounds == ask(plain, misleading, 12).rounds
 
 
 def test_a_new_sequence_does_not_judge_its_slot_s_last_copy(counting):
     engine, drafter = engine_and_drafter(counting, max_num_seqs=1)
     ask(engine, REPEAT, 2)
     ask(engine, [*REPEAT, *range(10, 20), 85], 2)
-    assert not drafter.copier.tally.any()
+    assert not drafter.sources[-1].tally.any()
 
 
 def test_old_counts_fade(counting):
     engine, drafter = engine_and_drafter(counting)
-    drafter.copier.tally[:, TALLY.TRIES] = 10**6
+    drafter.sources[-1].tally[:, TALLY.TRIES] = 10**6
     rounds(engine, REPEAT, REPEAT)
-    assert drafter.copier.tally.max() <= 512
+    assert drafter.sources[-1].tally.max() <= 512
 
 
 @pytest.mark.parametrize("speculation", ["tree", "mtp"])

@@ -19,6 +19,7 @@ from coppice.workers.group import Workers
 from coppice_kernels import reference
 from tests.checkpoints import DEVICE, greedy, random_prompt, save_drafter
 from tests.coppice.workers.drafters.by_hand import TAPS, hidden_by_hand, run
+from tests.drafts import draft_logits
 from tests.oracle import OracleWorkers
 
 # Config overrides, and the (window, causal) that they must give the two layers.
@@ -40,8 +41,8 @@ def by_hand(oracle, folder, text, layers):
 
 
 def logits_after(workers, prompt, count):
-    text, slots = run(workers, prompt, count)
-    return text, workers.drafter.logits(slots).cpu()
+    text = run(workers, prompt, count)
+    return text, draft_logits(workers.drafter)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -115,3 +116,11 @@ def test_a_mask_embedding_of_its_own_is_refused(tmp_path):
     (save_drafter(tmp_path) / "mask_embedding.pt").touch()
     with pytest.raises(ConfigError, match=r"mask_embedding\.pt replaces"):
         read_drafter(tmp_path)
+
+
+@pytest.mark.parametrize(("window", "layers"), [(40, [(24, True), (40, False)]), (9, [(9, True), (9, False)])])
+def test_a_window_applies_to_full_layers_too(hybrid, window, layers):
+    workers = Workers.load(resolve(hybrid.config(drafter_window=window, max_num_batched_tokens=40, max_num_seqs=1)))
+    text, served = logits_after(workers, random_prompt(230), 9)
+    torch.testing.assert_close(served, by_hand(hybrid.oracle, hybrid.drafter, text, layers), atol=2e-4, rtol=0)
+    assert not len(workers.drafter.cache.kv)  # a hybrid's drafter then needs no pages

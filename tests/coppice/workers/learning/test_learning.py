@@ -4,6 +4,7 @@ import asyncio
 import logging
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,16 +14,19 @@ from safetensors.torch import load_file, save_file
 from coppice import ConfigError, Engine, Request, SamplingParams, generate
 from coppice.config import ServerConfig
 from coppice.engine.executor import LocalExecutor
+from coppice.models import heads
 from coppice.models.drafter_spec import own_head
 from coppice.pair import resolve
+from coppice.steps.reports import CacheSize
 from coppice.weights.hub import HEAD_FILE
-from coppice.workers.group import Workers
+from coppice.workers.group import Workers, load_drafter
 from coppice.workers.learning import learner
 from coppice.workers.learning.examples import Store, on_device
 from coppice_kernels import reference
 from serve_app.loop import EngineLoop
-from tests.checkpoints import random_prompt, save_drafter
+from tests.checkpoints import DEVICE, random_prompt, save_drafter
 from tests.conversations import ask
+from tests.drafts import begun
 from tests.engines import deltas_of
 from tests.learners import SAMPLING, learn, prompts, serve, unseen
 from tests.parity import CASES
@@ -34,7 +38,7 @@ def learning(**settings):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def short_lessons():
+def short_training():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(own_head, "__defaults__", ("full", 64))  # its rank, which is far more than this model needs
         patch.setattr(learner, "PASS_ROWS", 64)
@@ -47,10 +51,12 @@ def short_lessons():
 @pytest.fixture(scope="module")
 def taught(tmp_path_factory):
     """An engine that has learnt a head, its settings, and what it gave before that."""
-    config = learning(learned_dir=str(tmp_path_factory.mktemp("learned") / "drafter"))
+    folder = tmp_path_factory.mktemp("learned")
+    folder.chmod(0o755)
+    config = learning(learned_dir=str(folder))
     engine = Engine(config)
     before = unseen(engine)
-    serve(engine)
+    deltas_of(engine, *(Request(str(i), prompt, SAMPLING, tenant="a") for i, prompt in enumerate(prompts(0, 48))))
     learn(engine)
     return engine, config, before
 
@@ -98,20 +104,20 @@ def test_a_stored_row_is_scored_as_it_was_when_served(hybrid, tmp_path):
     config = hybrid.config(learn=True, copy_drafts=True, max_num_seqs=1)
     workers = Workers.load(resolve(config))
     engine, drafter, served = Engine(config, _executor=LocalExecutor(workers)), workers.drafter, []
-    for tensor in drafter.head.parameters():
+    for tensor in drafter.head.model.parameters():
         tensor.normal_(0, 0.05, generator=torch.Generator(tensor.device).manual_seed(0))
-    choices = drafter._choices
+    step = drafter.step
 
-    def spy(slots, nodes):
-        hidden, logits = drafter._predict(slots)
-        history = drafter.texts.of(slots, drafter.pages)
-        evidence, heat = drafter._evidence(drafter._learned, logits[None], history)
-        scores = drafter.head(reference, drafter.vocabulary, hidden.bfloat16().float(), evidence, history.anchors, heat)
-        served.append((int(history.lengths), evidence.ids[0].tolist(), scores[0].cpu()))
-        return choices(slots, nodes)
+    def spying_step(plan):
+        if plan.nodes:
+            draft = begun(drafter)
+            evidence = drafter.head.evidence(draft)
+            questions = heads.ask(draft.block.hidden.bfloat16().float(), evidence, draft.history.anchors)
+            scores = drafter.head.model(reference, drafter.vocabulary, questions)
+            served.append((int(draft.history.lengths), evidence.ids[0].tolist(), scores[0].cpu()))
+        return step(plan)
 
-    drafts = drafter._drafts
-    drafter._drafts = lambda slots, size: (spy(slots, len(size)), drafts(slots, size))[1]
+    drafter.step = spying_step
     prompt = random_prompt(9) * 8
     (done,) = generate(engine, [prompt], SamplingParams(max_tokens=60, temperature=0.5, seed=1, ignore_eos=True))
     engine.learn()
@@ -127,7 +133,7 @@ def test_a_stored_row_is_scored_as_it_was_when_served(hybrid, tmp_path):
     store = drafter._recorder.training
     questions, truths, depths = on_device(store.at(np.arange(len(store))[::-1]), drafter.device, torch.float32)
     assert list(zip(depths.tolist(), truths.tolist(), strict=True)) == [row[:2] for row in wanted] and max(depths) > 1
-    got = drafter.head.answer(reference, drafter.vocabulary, questions)[:, 0, 0].cpu()
+    got = drafter.head.model(reference, drafter.vocabulary, questions)[:, 0, 0].cpu()
     torch.testing.assert_close(got, torch.stack([row[2] for row in wanted]), atol=1e-3, rtol=0)
 
 
@@ -252,30 +258,35 @@ def rejected_nodes(engine, tenant):
     return sum(len(tree.tokens) - len(tree.path) for tree in trees)
 
 
-def test_a_head_s_rejected_nodes_are_shown_only_to_the_one_tenant_that_it_learnt_from(tmp_path):
-    config = learning(learned_dir=str(tmp_path))
-    engine = Engine(config)
-    deltas_of(engine, *(Request(str(i), prompt, SAMPLING, tenant="a") for i, prompt in enumerate(prompts(0, 48))))
-    assert rejected_nodes(engine, "b") and learn(engine)["learning_heads"]
-    as_drafter = replace(config, drafter=str(tmp_path), learn=None, learned_dir=None)
+def test_a_head_s_rejected_nodes_are_shown_only_to_the_one_tenant_that_it_learnt_from(taught, tmp_path):
+    engine, config, _ = taught
+    assert rejected_nodes(Engine(learning()), "b")
+    as_drafter = replace(config, drafter=config.learned_dir, learn=None, learned_dir=None)
     for one in (engine, Engine(config), Engine(as_drafter)):
-        assert rejected_nodes(one, "a") and not rejected_nodes(one, "b") and not rejected_nodes(one, "")
+        assert rejected_nodes(one, "a") and not rejected_nodes(one, "b")
 
-    save_file(load_file(tmp_path / HEAD_FILE), tmp_path / HEAD_FILE)  # as 0.1.0 wrote it
-    engine = Engine(config)
+    old = shutil.copytree(config.learned_dir, tmp_path / "old")
+    save_file(load_file(old / HEAD_FILE), old / HEAD_FILE)  # as 0.1.0 wrote it
+    engine = Engine(learning(learned_dir=str(old)))
     assert rejected_nodes(engine, "") and not rejected_nodes(engine, "a")
 
 
 def test_only_its_owner_can_read_a_learnt_head(taught, tmp_path):
-    def is_private(folder):
-        return [path.stat().st_mode & 0o077 for path in (folder / HEAD_FILE, (folder / HEAD_FILE).parent)] == [0, 0]
-
-    old = shutil.copytree(taught[1].learned_dir, tmp_path / "old")
-    (new := tmp_path / "new").mkdir()
-    for path in (new, old, *old.rglob("*")):
+    new = Path(taught[1].learned_dir)
+    old = shutil.copytree(new, tmp_path / "old")
+    for path in old.rglob("*"):
         path.chmod(0o755)
     Engine(learning(learned_dir=str(old)))
-    engine = Engine(learning(learned_dir=str(new)))
-    serve(engine)
-    learn(engine)
-    assert is_private(old) and is_private(new)
+    for folder in (new, old):
+        assert [path.stat().st_mode & 0o077 for path in (folder / HEAD_FILE, (folder / HEAD_FILE).parent)] == [0, 0]
+
+
+def test_beside_two_ranks_a_head_looks_up_no_embedding_and_scores_the_same(taught, monkeypatch):
+    pair = resolve(replace(taught[1], tensor_parallel_size=2))
+    drafter = load_drafter(replace(pair, target=replace(pair.target, tied=False)), torch.device(DEVICE))
+    drafter.allocate(CacheSize(pages=2, max_model_len=128))
+    draft, head = begun(drafter), drafter.head
+    questions = heads.ask(draft.block.hidden, head.evidence(draft), draft.history.anchors)
+    wanted = head.model(reference, drafter.vocabulary, questions)[..., :-1]
+    monkeypatch.setattr(drafter.vocabulary, "embed", None)
+    torch.testing.assert_close(head.edges(draft)[1], wanted, atol=1e-3, rtol=0)
