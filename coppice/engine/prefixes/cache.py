@@ -41,7 +41,7 @@ class PrefixCache:
     def __init__(self, pair: Pair, pages: int, storage: Storage) -> None:
         self._enabled = pair.capacity.caches_prefixes
         self._recurrent = bool(pair.capacity.snapshot_slots)
-        self._late_rows = int(pair.speculation.method.mtp)  # that head writes a row when the next token comes
+        self._late_rows = int(pair.speculation.method.runs_mtp)  # that head writes a row when the next token comes
         self._identity = storage.identity
         self.pages = Pages(pages)
         self._snapshots = Snapshots(pair.capacity.snapshot_slots)
