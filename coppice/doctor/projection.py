@@ -4,6 +4,7 @@ Each product and each attention layer takes the longer of reading its bytes and 
 small kernels and each sum over the ranks add a fixed cost.
 """
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -14,9 +15,8 @@ from torch import nn
 from ..bench.forced import LoneRank
 from ..link.member import OUR_WAYS, Timing
 from ..models.experts import Experts
-from ..models.latent import LatentAttention
-from ..models.layers import Attention
 from ..models.linear import Dense, PackedBlock
+from ..models.spec import StackSpec
 from ..pair import Pair
 from ..workers.group import Workers
 from .findings import GIB
@@ -73,7 +73,7 @@ A6000 = Card("RTX A6000", 47.4, 768e9, 155e12)
 PRO_6000 = Card("RTX PRO 6000", 94.9, 1792e9, 500e12)
 H100 = Card("H100", 79.2, 3350e9, 989e12)
 CARDS = (Card("RTX 3090", 23.6, 936e9, 71e12), A6000, H100, PRO_6000, Card("H200", 139.8, 4800e9, 989e12))
-HOST_MEMORY = Link(20e-6, 70e-6, 23e9)  # on PCIe 4, as measured by scripts/bench/link.py
+HOST_MEMORY = Link(20e-6, 70e-6, 16e9)  # on PCIe 4, as measured by scripts/bench/link.py
 
 
 def nearest_card(size: int) -> Card:
@@ -97,22 +97,20 @@ def products(module: nn.Module, rows: float, share_read: float = 1) -> Iterator[
     for child in module.children():
         if isinstance(module, Experts) and child in (module.gate_up, module.down):
             spec = module.spec
-            yield from products(child, rows * spec.chosen, 1 - (1 - spec.chosen / spec.count) ** rows)
+            yield from products(child, rows * spec.active, 1 - (1 - spec.active / spec.count) ** rows)
         else:
             yield from products(child, rows)
 
 
-def attention(model: nn.Module, nodes: int, context: int) -> Iterator[Work]:
+def attention(stack: StackSpec, nodes: int, context: int) -> Iterator[Work]:
     """For one stream."""
-    for module in model.modules():
-        if isinstance(module, Attention | LatentAttention):
-            spec = module.spec
-            window = module.kind.window if isinstance(module, Attention) else 0
-            keys = min(window or context, context)
-            width = spec.latent.width if spec.latent else 2 * spec.head_dim  # of a key and its value
-            yield Work(
-                keys * width * spec.kv_heads * (1 if spec.int8_cache else 2), 2 * keys * width * nodes * spec.heads
-            )
+    spec = stack.attention
+    cached = math.prod(spec.planes) * spec.head_dim  # numbers for each position
+    for layer in stack.layers:
+        if not layer.recurrent:
+            keys = min(layer.window or context, context)
+            each_head = 2 * cached if spec.latent else 2 * spec.head_dim  # a key and a value
+            yield Work(keys * cached * (1 if spec.int8_cache else 2), 2 * keys * each_head * nodes * spec.heads)
 
 
 def _work(workers: Workers, nodes: int, context: int, streams: int) -> dict[str, tuple[list[Work], list[Work]]]:
@@ -120,12 +118,17 @@ def _work(workers: Workers, nodes: int, context: int, streams: int) -> dict[str,
     target = workers.target.model
     work = {
         "products": (list(products(target, streams * nodes)), []),
-        "attention": ([], streams * list(attention(target, nodes, context))),
+        "attention": ([], streams * list(attention(target.stack.spec, nodes, context))),
     }
-    if (drafter := workers.drafter) and hasattr(drafter, "model"):
-        passes, rows = (nodes - 1, 1) if drafter.pair.speculation.method.mtp else (1, drafter.spec.block_size)
-        once = [*products(drafter.model, streams * rows), *products(drafter.vocabulary, streams * rows)]
-        work["drafting"] = (passes * once, passes * streams * list(attention(drafter.model, rows, context)))
+    if (drafter := workers.drafter) and nodes > 1 and not drafter.pair.speculation.method.copies_alone:
+        first, rows = drafter.sources[0], drafter.spec.block_size
+        runs = [(module, source.passes(nodes)) for source in drafter.in_use for module in source.weights()]
+        runs.append((drafter.vocabulary, first.passes(nodes)))
+        multiplied = [work for module, passes in runs for work in passes * list(products(module, streams * rows))]
+        work["drafting"] = (
+            multiplied,
+            first.passes(nodes) * streams * list(attention(drafter.spec.stack, rows, context)),
+        )
     return work
 
 
@@ -165,7 +168,7 @@ def project_prefill(workers: Workers, card: Card, link: Link | None, tokens: int
     unpacking = sum(p.words.nbytes + 2 * p.outputs * p.inputs for p in packed if p.words.dim() == 5)  # not experts
     seconds = steps * _seconds([*products(layers, tokens / steps), Work(unpacking, 0)], card)
     seconds += _seconds(
-        [*attention(layers, tokens, context + tokens // 2), Work(SMALL_KERNELS_BYTES * values, 0)], card
+        [*attention(layers.spec, tokens, context + tokens // 2), Work(SMALL_KERNELS_BYTES * values, 0)], card
     )
     if link:
         sending = 2 * values * torch.bfloat16.itemsize / link.bytes_per_second
