@@ -1,7 +1,8 @@
 """What the link between two ranks costs the 27B, on one GPU: rank 0's share beside a stand-in peer in host memory.
 
     sums      what it adds to one product and its norm, in µs
-    rounds    what it adds to a round of 32 rows, and to one of 128
+    round     what it adds to a round of 32 rows
+    streams   and to one of 128, which is eight streams of 16 nodes
     prefill   a prompt of 32k tokens, beside its arithmetic alone and its link alone
 
 The products are slowed to an A6000's pace, since that is the time which the link has to hide in. In a round, a summed
@@ -108,15 +109,14 @@ def sums() -> None:
     report(gb_per_second_each_way=round(message.nbytes / milliseconds([partial(linked.sum, message)] * 8) / 1e6, 1))
 
 
-def rounds() -> None:
-    for streams, nodes in ((1, 32), (8, 16)):
-        config = shapes("qwen3.6-27b", tensor_parallel_size=2, tree_nodes=nodes, max_num_batched_tokens=64)
-        times = []
-        for ranks in (LoneRank(0, 2), beside_a_stand_in(GPU)):
-            bench = RoundsConfig(streams=streams, accept=4, context=64)
-            times.append(measure(config, bench, Slowed.of(ranks, streams * nodes))["round_ms"])
-            free_memory()
-        report(rows=streams * nodes, alone_ms=times[0], round_ms=times[1], link_ms=round(times[1] - times[0], 2))
+def rounds(streams: int, nodes: int) -> None:
+    config = shapes("qwen3.6-27b", tensor_parallel_size=2, tree_nodes=nodes, max_num_batched_tokens=64, host_cache_gb=0)
+    bench = RoundsConfig(streams=streams, accept=4, context=64)
+    times = []
+    for ranks in (LoneRank(0, 2), beside_a_stand_in(GPU)):
+        times.append(measure(config, bench, Slowed.of(ranks, streams * nodes))["round_ms"])
+        free_memory()
+    report(rows=streams * nodes, alone_ms=times[0], round_ms=times[1], link_ms=round(times[1] - times[0], 2))
 
 
 def repeated(product: Callable[..., Tensor], flops: float) -> Callable[..., Tensor]:
@@ -152,7 +152,12 @@ def prefill(tokens: int = 32768, step: int = 4096) -> None:
 
 
 def main() -> None:
-    benchmarks: dict[str, Callable[[], None]] = {"sums": sums, "rounds": rounds, "prefill": prefill}
+    benchmarks: dict[str, Callable[[], None]] = {
+        "sums": sums,
+        "round": partial(rounds, 1, 32),
+        "streams": partial(rounds, 8, 16),
+        "prefill": prefill,
+    }
     parser = Parser(__doc__)
     parser.add_argument("benchmarks", nargs="+", choices=benchmarks)
     for name in parser.parse_for_gpu().benchmarks:
