@@ -12,13 +12,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from coppice.workers.drafters.dflash import DFlashWorker
 from safetensors.torch import load_file, save_file
 
 from coppice import ConfigError, Engine, EngineConfig
 from coppice.config import ServerConfig
 from coppice.pair import resolve
 from coppice.steps.moves import Origin, Shard
+from coppice.workers.drafters.worker import DrafterWorker
 from coppice.workers.group import Workers
 from coppice.workers.offload import files, origin
 from coppice.workers.offload.storage import Storage
@@ -152,7 +152,7 @@ def replace_config(folder):
 # Each stage of a start, as the call that begins it.
 STAGES = {
     "target": (TargetWorker, "__init__"),
-    "drafter": (DFlashWorker, "__init__"),
+    "drafter": (DrafterWorker, "__init__"),
     "cache": (Workers, "allocate"),
     "warm-up": (Storage, "__init__"),
 }
