@@ -21,6 +21,8 @@ from coppice.steps.reports import CacheSize, Learning, MemoryReport
 from coppice.steps.results import PendingResult, StepResult
 from coppice.workers import constraints
 from coppice.workers.group import Workers, load_drafter
+from coppice.workers.kernel_check import check_once
+from coppice_kernels import ops_for
 from coppice_kernels.layouts import TREE
 
 from .mailboxes import Address, Mailbox, Ticket, driver_files
@@ -98,6 +100,8 @@ class TargetActor(_Shell):
         self._workers = Workers.load(
             pair, self.device, self._member.ranks, with_drafter=pair.config.placement == "fused"
         )
+        if self.device.type == "cuda" and pair.config.check_kernels:
+            check_once(self._workers.target, ops_for(self.device), torch.cuda.get_device_name(self.device))
         self._launched: deque[PendingResult] = deque()  # the steps whose results have not been asked for
         constraints.load_vocabulary(pair)
 

@@ -104,6 +104,7 @@ class EngineConfig(Settings):
     )
     disk_cache_dir: str | None = setting(None, TEXT, "a folder in which the prefix cache outlives the server")
     disk_cache_gb: float = setting(100, POSITIVE, "GiB that the prefix cache may take in disk_cache_dir")
+    check_kernels: bool = setting(True, SWITCH, "when serving: check the kernels at a first start on a kind of GPU")
     step_timeout: float = setting(
         300, POSITIVE, "seconds after which actors that have not finished a step count as hung"
     )

@@ -17,7 +17,7 @@ _SPEED_ONLY = frozenset(
         *("copy_drafts", "learn", "learned_dir", "learn_store_gb", "placement", "drafter_gpu", "transport"),
         *("max_num_seqs", "max_num_batched_tokens", "gpu_memory_utilization", "num_gpu_blocks_override"),
         *("enable_prefix_caching", "prefix_snapshots", "host_cache_gb", "disk_cache_dir", "disk_cache_gb"),
-        "step_timeout",
+        *("check_kernels", "step_timeout"),
     }
 )
 Stamps = list[tuple[str, int, int]]

@@ -9,6 +9,7 @@ from ..link.member import Member
 from ..link.processes import RankProcesses
 from ..pair import Pair
 from ..steps.plan import StepPlan
+from ..steps.reports import Learning
 from ..steps.results import PendingResult, StepResult
 from ..workers.group import Workers
 from ..workers.memory import size_cache
@@ -51,6 +52,9 @@ class ProcessExecutor(LocalExecutor):
 
     def _ask(self, method: str, *arguments: Any) -> list[Any]:
         return self._ranks.call("ask_workers", method, *arguments, seconds=_START_SECONDS)
+
+    def learn(self) -> Learning:
+        return Learning()
 
     def submit(self, plan: StepPlan) -> PendingResult:
         self._ranks.tell("launch", plan)

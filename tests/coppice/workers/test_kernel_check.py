@@ -1,0 +1,76 @@
+"""The check at a first start: it passes right kernels, names a wrong one, and is remembered."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from coppice import ConfigError
+from coppice.pair import resolve
+from coppice.workers import kernel_check
+from coppice.workers.kernel_check import check_once, run_beside_twins
+from coppice.workers.target import TargetWorker
+from coppice_kernels import fused, reference
+from tests.checkpoints import DEVICE
+
+
+@pytest.fixture(autouse=True)
+def small(monkeypatch, tmp_path):
+    monkeypatch.setattr(kernel_check, "_SPANS", (66, 3))
+    monkeypatch.setattr(kernel_check, "_MOST_TWIN_WEIGHTS", 2**12)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+
+
+def target_of(model, device="cpu", **settings):
+    return TargetWorker(resolve(model.config(tree_nodes=8, **settings)), torch.device(device))
+
+
+@pytest.fixture(scope="module")
+def target(hybrid):
+    return target_of(hybrid, quantization="fp8")
+
+
+def spoilt(name, written=None):
+    """The twins, but one gives a wrong last row: in its result, or in the argument that it writes."""
+
+    def wrong(*arguments):
+        result = getattr(reference, name)(*arguments)
+        tensor = next(kernel_check._tensors(result if written is None else arguments[written]))
+        tensor[-1] += 1 + tensor.abs().max()
+        return result
+
+    return SimpleNamespace(**vars(reference) | {name: wrong})
+
+
+@pytest.mark.parametrize(
+    ("name", "written"),
+    [
+        *((name, None) for name in ("packed_product", "packed_silu_mul", "tree_attention", "prefill_attention")),
+        *((name, None) for name in ("tree_delta", "prefill_delta", "tree_conv", "accept", "sample")),
+        *(("commit_delta", 0), ("commit_kv", 0), ("rotate_store", 6)),
+    ],
+)
+def test_a_wrong_kernel_stops_every_start_by_name(target, name, written):
+    for _ in range(2):
+        with pytest.raises(ConfigError, match=f"the kernel {name} is wrong"):
+            check_once(target, spoilt(name, written), "a card")
+
+
+def test_a_pass_is_remembered_for_that_card_alone(target):
+    check_once(target, reference, "a card")
+    check_once(target, spoilt("add_norm"), "a card")
+    with pytest.raises(ConfigError, match="add_norm"):
+        check_once(target, spoilt("add_norm"), "another card")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "settings", "some"),
+    [
+        ("hybrid", {"quantization": "fp8", "kv_cache_dtype": "int8"}, {"packed_product", "tree_delta"}),
+        ("hybrid", {"exact": True}, {"walk_delta", "commit_delta", "dense_product"}),
+        ("kimi", {}, {"latent_attention", "route", "expert_product"}),
+    ],
+)
+def test_the_real_kernels_pass(tiny, family, settings, some):
+    assert some <= run_beside_twins(target_of(tiny(family), DEVICE, **settings), fused)
