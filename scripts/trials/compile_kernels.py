@@ -157,7 +157,7 @@ def main() -> int:
     at_start = set(compiled)
     for lengths in ([2], [16], [17, 1], [1, 1, 1], [64, 3, 130, 7, 1], [401], [300, 300]):
         for batch, nodes in ((0, 0), *workers.target.shapes.riding):
-            prefill(*lengths, batch=batch, nodes=nodes)
+            prefill(*lengths[: pair.capacity.sequences], batch=batch, nodes=nodes)
 
     limit = CARDS[flags.card].shared_bytes
     for name in sorted({kernel.name for kernel in compiled.values()}):

@@ -9,7 +9,7 @@ import pytest
 
 from tests.checkpoints import PRESETS, ROOT
 
-ONE_SIZE = "--tree-nodes=64 --max-num-seqs=1"  # every kernel, in fewer variants
+ONE_SIZE = "--tree-nodes=64 --max-num-seqs=2"  # every kernel, in fewer variants
 FASTEST_ONLY = {"_tree_delta", "_commit_delta"}
 EXACT_ONLY = {
     "_attend_segments",
