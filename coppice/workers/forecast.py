@@ -27,7 +27,7 @@ class Usage(NamedTuple):
     weights: int
     states: int  # recurrent states, rings and a round's scratch
     graphs: int
-    working: int  # for a full chunk of prefill, or for capturing the largest graph
+    working: int  # for the longest prefill, or for capturing the largest graph
     cuda: int  # the context, the kernels' code and the graphs themselves
     nccl: int
     page_bytes: int  # for each page of the cache

@@ -25,7 +25,7 @@ _GRAPH_BYTES_A_LAYER = 2**16  # CUDA's own record of a layer's launches in one g
 
 class StepBytes(NamedTuple):
     graphs: int  # held for good by CUDA graphs
-    eager: int  # the most that a step outside a graph takes: a full chunk of prefill
+    eager: int  # the most that a step outside a graph takes: the longest prefill, with trees
     kept: int = 0  # by graphs, beyond what any one of them works in
 
 

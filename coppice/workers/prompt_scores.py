@@ -15,7 +15,7 @@ from ..steps.plan import Admission, Span
 from ..steps.results import PendingResult, StepResult
 from .sampler import Sampler, read_logprobs
 
-_ROWS_AT_ONCE = 64  # the logits of a whole chunk would take gigabytes
+_ROWS_AT_ONCE = 64  # the logits of a whole span would take gigabytes
 
 
 class _Queued(NamedTuple):
