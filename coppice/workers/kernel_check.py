@@ -7,9 +7,7 @@ also made to the twin, on copies of its arguments. So the shapes, formats and ti
 import copy
 import hashlib
 import logging
-import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from functools import partial
 from importlib import metadata
 from pathlib import Path
@@ -29,11 +27,11 @@ from ..errors import ConfigError
 from ..models.batches import PrefillBatch, TreeBatch, pack_spans
 from ..models.cache import Cache
 from ..models.shards import Ranks
+from ..remembered import remembered
 from ..request import MOST_STOP_TOKENS
 from ..steps.plan import Span
 from .target import TargetWorker
 
-_FORMAT_VERSION = 1
 _SPANS = (600, 70)  # rows; products have one way for many and one for few
 _MOST_TWIN_WEIGHTS = 2**25  # of a larger matrix only the last outputs are compared, since a twin unpacks wastefully
 # Rounding gives up to 0.02 in 16 bits, and a wrong kernel about 1.
@@ -137,7 +135,7 @@ class _Paired:
             return last_outputs, twin(*(weight.from_strip(strip) if a is weight else a for a in arguments))
         if name == "route":
             logits, bias, *others = arguments
-            spread = _spread(*logits.shape, logits.device)
+            spread = _spread(len(logits), logits.shape[1], logits.device)
             arguments = (spread, None if bias is None else torch.zeros_like(bias), *others)
         for_kernel, for_twin = _copied(arguments), _copied(arguments)
         return (kernel(*for_kernel), for_kernel), (twin(*for_twin), for_twin)
@@ -207,30 +205,28 @@ def run_beside_twins(target: TargetWorker, kernels: Ops) -> set[str]:
     return {name for name, _ in checked}
 
 
-def _record_of(target: TargetWorker, card: str) -> Path:
-    """An empty file, which exists once this card and this code have passed at these shapes."""
-    sources = [file.read_bytes() for file in sorted(Path(coppice_kernels.__path__[0]).rglob("*.py"))]
+def _all_that_decides(target: TargetWorker, card: str) -> dict[str, Any]:
+    sources = b"".join(file.read_bytes() for file in sorted(Path(coppice_kernels.__path__[0]).rglob("*.py")))
     weights = sorted({str(_form(weight)) for weight in target.model.parameters()})
-    sizes = list(target.shapes.batches)
-    versions = _FORMAT_VERSION, torch.__version__, metadata.version("triton")
-    facts = card, versions, sources, target.model.stack.spec, weights, sizes, target.pair.config.exact
-    triton_cache = os.environ.get("TRITON_CACHE_DIR") or Path(os.environ.get("TRITON_HOME", "~"), ".triton", "cache")
-    return Path(triton_cache).expanduser() / "coppice-checked" / hashlib.sha256(repr(facts).encode()).hexdigest()
+    shapes = target.model.stack.spec, weights, list(target.shapes.batches), target.pair.config.exact
+    return {
+        "card": card,
+        "torch": torch.__version__,
+        "triton": metadata.version("triton"),
+        "kernels": hashlib.sha256(sources).hexdigest(),
+        "shapes": hashlib.sha256(repr(shapes).encode()).hexdigest(),
+    }
 
 
 def check_once(target: TargetWorker, kernels: Ops, card: str) -> None:
     """Call it after loading and before the cache is made, while there is memory to spare."""
-    record = _record_of(target, card)
-    if record.exists():
-        return
-    log.info("compiling the kernels and checking them against torch, once for this model on %s", card)
+
+    def check() -> list[str]:
+        log.info("compiling the kernels and checking them against torch, once for this model on %s", card)
+        return sorted(run_beside_twins(target, kernels))
+
     try:
-        names = run_beside_twins(target, kernels)
+        remembered("kernels", _all_that_decides(target, card), check)
     except torch.OutOfMemoryError:
         log.warning("the kernels were not checked, since the weights leave too little memory for their twins")
-    else:
-        log.info("%d kernels agree with torch", len(names))
-        with suppress(OSError):  # the next start then checks again
-            record.parent.mkdir(parents=True, exist_ok=True)
-            record.touch()
     target.release_cached()

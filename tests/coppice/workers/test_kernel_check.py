@@ -18,7 +18,7 @@ from tests.checkpoints import DEVICE
 def small(monkeypatch, tmp_path):
     monkeypatch.setattr(kernel_check, "_SPANS", (66, 3))
     monkeypatch.setattr(kernel_check, "_MOST_TWIN_WEIGHTS", 2**12)
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
 
 
 def target_of(model, device="cpu", **settings):
