@@ -12,7 +12,7 @@ from tests import checkpoints
 gc.set_threshold(20_000)  # imports make millions of objects, and free none
 
 # The files that take about a minute or more, longest first, so that parallel workers end together.
-SLOWEST = "compiling deployment clients lossless kernels install learning executor replicas smollm2 training doctor"
+SLOWEST = "compiling executor deployment clients learning lossless kernels smollm2 page exact_kernels training doctor"
 
 
 def pytest_addoption(parser):
