@@ -66,6 +66,13 @@ PAST_LIMITS = {
         ),
         "too complex",
     ),
+    "many records with one long list of keys": (
+        CHAT,
+        lambda: with_schema(
+            {"anyOf": [{"propertyNames": {"$ref": "#/$defs/a"}}] * 20_000, "$defs": {"a": {"enum": ["a" * 99] * 9999}}}
+        ),
+        "characters as a grammar",
+    ),
     "a long grammar": (CHAT, lambda: with_schema({"const": "a" * 2**22}), "characters as a grammar"),
     "a cyclic tool": ("/tokenize", lambda: with_tools({"anyOf": [LOOP, {"$ref": "#"}]}), "too many alternatives"),
     "doubling alternatives": (
@@ -118,6 +125,13 @@ _SCHEMA = {
 }
 _TOOL = SAVE | {"parameters": _SCHEMA, "strict": True}
 _USE = {"type": "tool_use", "id": "a", "name": "save", "input": ARGUMENTS}
+_NAMED = {"type": "function", "name": "save"}
+_FILE = {"filename": "a.txt", "file_data": "data:text/plain;charset=utf-8;base64,aGk="}
+_FOUND = [
+    {"type": "tool_reference", "tool_name": "save"},
+    {"type": "document", "title": "a", "source": {"type": "content", "content": [{"type": "text", "text": "a"}]}},
+    {"type": "document", "source": {"media_type": "text/plain", "data": "aGk="}, "citations": {"enabled": True}},
+]
 _SOUND = [
     (CHAT, _CONTROLS | {"messages": _PAST, "tools": [{"function": _TOOL}], "tool_choice": "required", "n": 2}),
     (CHAT, with_tools(_SCHEMA) | {"tools": [{"function": _TOOL | {"strict": False}}], "stream": True}),
@@ -151,6 +165,46 @@ _SOUND = [
     ),
     ("/tokenize", {"messages": _PAST, "return_token_strs": True, "continue_final_message": False}),
     ("/detokenize", {"tokens": [1, 2, 3]}),
+    (
+        CHAT,
+        {
+            "messages": [
+                {"role": "user", "content": [{"type": "file", "file": _FILE}]},
+                {"role": "assistant", "tool_calls": [{"id": "a", "custom": {"name": "save", "input": "x"}}]},
+                {"role": "tool", "tool_call_id": "a", "content": "done"},
+                {"role": "assistant", "reasoning": "hm"},
+            ],
+            "continue_final_message": True,
+            "tools": [{"type": "custom", "custom": {"name": "save", "format": {"grammar": {"definition": "a"}}}}],
+            "tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [_NAMED]}},
+            "chat_template_kwargs": {"thinking_budget": 3, "thinking": True},
+            "return_token_ids": True,
+        },
+    ),
+    (COMPLETIONS, {"prompt": "hi", "structured_outputs": {"grammar": 'root ::= "a"', "regex": None}, "priority": 1}),
+    (COMPLETIONS, {"prompt": "hi", "guided_json": {"propertyNames": {"enum": ["a"]}, "format": "x", "not": False}}),
+    (
+        RESPONSES,
+        {
+            "input": [
+                {"type": "additional_tools", "tools": [{"type": "namespace", "name": "n", "tools": [_NAMED]}]},
+                {"role": "user", "content": [{"type": "input_file", **_FILE}]},
+                {"type": "item_reference", "id": "rs_1"},
+                {"type": "shell_call", "output": 1},
+            ],
+            "tool_choice": _NAMED | {"namespace": "n"},
+        },
+    ),
+    (
+        MESSAGES,
+        {
+            "messages": [
+                *HELLO["messages"],
+                {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": _FOUND}]},
+            ],
+            "tools": [{"name": "save", "input_schema": _SCHEMA, "defer_loading": True, "input_examples": [{}]}],
+        },
+    ),
 ]
 _ODD = [
     *(None, True, False, 0, -1, 1, 2**31, 2**64, 10**400, -(10**30), 0.5, 1e308, 1e-320, float("nan"), float("inf")),

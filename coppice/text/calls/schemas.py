@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from ...grammar.judge import MOST_GRAMMAR_CHARACTERS
 from ..messages import Schema
 from .parameters import referred
 
@@ -28,6 +29,7 @@ _PYDANTIC_FORMATS: dict[str, Schema] = {
     **{f"uuid{version}": {"pattern": _UUID.format(version)} for version in range(1, 9)},
     "ipvanyaddress": {"anyOf": [{"format": "ipv4"}, {"format": "ipv6"}]},
 }
+_FOR_A_REFERENCE = 500  # looking one up takes as long as writing this many characters
 _LOOK_AROUND = re.compile(r"\(\?<?[=!]")
 _SIGNS = re.compile(r"[\\.+*?()|\[\]{}^$]")
 
@@ -63,25 +65,35 @@ def _pattern_of_names(names: Schema) -> str | None:
     return None
 
 
-def _without_property_names(root: Schema, schema: Schema) -> Schema:
-    """As Zod's records and pydantic's dicts have it. Where it cannot be said otherwise, it stays and is refused."""
-    names = schema["propertyNames"]
-    if isinstance(names.get("$ref"), str) and len(names) == 1:
-        names = referred(root, names["$ref"]) or names
-    names = {key: value for key, value in names.items() if key not in _LABELS and (key, value) != ("type", "string")}
-    rest = {key: value for key, value in schema.items() if key != "propertyNames"}
-    if not names:
-        return rest
-    pattern = _pattern_of_names(names)
-    if pattern is None or schema.get("properties") or "patternProperties" in schema:
-        return schema
-    return rest | {
-        "patternProperties": {pattern: rest.get("additionalProperties", True)},
-        "additionalProperties": False,
-    }
+class _Names:
+    """Rewrites `propertyNames`, as Zod's records and pydantic's dicts have it, within one schema."""
+
+    def __init__(self, root: Schema) -> None:
+        self._root = root
+        self._room = MOST_GRAMMAR_CHARACTERS  # many can refer to one long list of names
+
+    def removed(self, schema: Schema) -> Schema:
+        """Where it cannot be said otherwise, it stays and is refused."""
+        names = schema["propertyNames"]
+        if isinstance(names.get("$ref"), str) and len(names) == 1 and self._room > 0:
+            names = referred(self._root, names["$ref"]) or names
+            self._room -= len(repr(names)) + _FOR_A_REFERENCE
+        names = {
+            key: value for key, value in names.items() if key not in _LABELS and (key, value) != ("type", "string")
+        }
+        rest = {key: value for key, value in schema.items() if key != "propertyNames"}
+        if not names:
+            return rest
+        pattern = _pattern_of_names(names)
+        if pattern is None or schema.get("properties") or "patternProperties" in schema:
+            return schema
+        values = rest.get("additionalProperties", True)
+        return rest | {"patternProperties": {pattern: values}, "additionalProperties": False}
 
 
 def enforceable(root: Schema) -> Schema:
+    names = _Names(root)
+
     def inner(value: Any) -> Any:
         if isinstance(value, list):
             return list(map(inner, value))
@@ -98,6 +110,6 @@ def enforceable(root: Schema) -> Schema:
                 done[keyword] = inner(value) if keyword in _HOLDS_SCHEMAS else value
         if isinstance(done.get("format"), str):
             done = _with_known_format(done)
-        return _without_property_names(root, done) if isinstance(done.get("propertyNames"), dict) else done
+        return names.removed(done) if isinstance(done.get("propertyNames"), dict) else done
 
     return rewritten(root)

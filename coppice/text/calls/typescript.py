@@ -73,20 +73,19 @@ class _Declaration:
             return f"Array<\n{notes}{inner}{self._type(item, inner)}\n{indent}>"
         return f"Array<{self._type(item, indent)}>"
 
-    def _member(self, owner: Schema, name: str, indent: str) -> str:
-        schema = owner["properties"][name]
+    def _member(self, name: str, schema: Any, is_required: bool, indent: str) -> str:
         notes = _notes(schema, indent)
         if (default := schema.get("default") if isinstance(schema, dict) else None) is not None:
             shown = default if isinstance(default, bool) else json.dumps(default, ensure_ascii=False, sort_keys=True)
             notes += f"{indent}// Default: {shown}\n"
-        optional = "" if name in owner.get("required", ()) else "?"
+        optional = "" if is_required else "?"
         return f"{notes}{indent}{name}{optional}: {self._type(schema, indent)}"
 
     def _object(self, schema: Schema, indent: str) -> str:
         inner = indent + _STEP
         required = set(schema.get("required", ()))
         names = sorted(schema.get("properties", ()), key=lambda name: (name not in required, name))
-        members = [self._member(schema | {"required": required}, name, inner) for name in names]
+        members = [self._member(name, schema["properties"][name], name in required, inner) for name in names]
         if (others := schema.get("additionalProperties")) is not None:
             members.append(f"{inner}[k: string]: {'never' if others is False else self._type(others, inner)}")
         return _braces(members, indent)
@@ -97,7 +96,9 @@ class _Declaration:
         interfaces = ""
         if self._refers_to_itself:
             arguments = _ROOT
-            members = [self._member(root, name, _STEP) for name in sorted(root.get("properties", ()))]
+            required = set(root.get("required", ()))
+            properties = sorted(root.get("properties", {}).items())
+            members = [self._member(name, schema, name in required, _STEP) for name, schema in properties]
             interfaces = f"interface {_ROOT} {_braces(members, '')}\n"
         for name, schema in sorted(self._definitions.items()):
             interfaces += f"{_comment(schema.get('description'))}interface {name} {self._type(schema, '')}\n"

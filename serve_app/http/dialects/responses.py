@@ -228,12 +228,15 @@ class ResponseBody(Chat, Input):
         """Items add tools too. Of two with the same name, the later replaces the earlier."""
         tools = list(self.tools or ())
         places = {tool.name or tool.type: place for place, tool in enumerate(tools)}
+        members = {place: {inner.name: inner for inner in tool.tools or ()} for place, tool in enumerate(tools)}
         for tool in (tool for item in self.input for tool in item.tools or ()):
             place = places.setdefault(tool.name or tool.type, len(tools))
-            if place < len(tools) and tool.tools:  # a namespace may come a part at a time
-                members = {inner.name: inner for inner in [*(tools[place].tools or ()), *tool.tools]}
-                tool = tool.model_copy(update={"tools": list(members.values())})
             tools[place : place + 1] = [tool]
+            # A namespace may come a part at a time.
+            members.setdefault(place, {}).update((inner.name, inner) for inner in tool.tools or ())
+        for place, tool in enumerate(tools):
+            if tool.tools:
+                tools[place] = tool.model_copy(update={"tools": list(members[place].values())})
         return Toolbox(tools)
 
     def conversation(self) -> Conversation:

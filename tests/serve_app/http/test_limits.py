@@ -250,9 +250,9 @@ def test_clients_are_told_not_to_retry_a_request_that_crashes_the_engine(script,
     assert reply.headers["x-should-retry"] == "false" and len(script.requests) == 2
 
 
-@pytest.mark.parametrize("form", TEMPLATES)
+@pytest.mark.parametrize("form", FORMS)
 def test_no_body_and_no_output_gives_a_500(tagged, form):
     chance = random.Random(0)
-    with serving(tagged, 8192, chat_template=str(TEMPLATES[form])) as (script, client):
+    with serving(tagged, 8192, chat_template=str(ROOT / f"tests/data/templates/{form}.jinja")) as (script, client):
         statuses = Counter(fuzz_once(script, client, form, chance) for _ in range(150))
     assert statuses[200] > 20 and statuses[400] > 20

@@ -118,6 +118,16 @@ def test_tools_that_come_in_an_item_are_offered(send, script):
         assert script.prompt == wanted
 
 
+def test_a_namespace_may_come_a_part_at_a_time(send, script):
+    def space(*names):
+        return [{"type": "namespace", "name": "disk", "tools": [FUNCTION | {"name": name} for name in names]}]
+
+    send(RESPONSES, input=[ASKED], tools=space("save", "find"))
+    wanted = script.prompt
+    send(RESPONSES, input=[ASKED, {"type": "additional_tools", "tools": space("find")}], tools=space("save"))
+    assert script.prompt == wanted
+
+
 def test_a_chats_custom_call_returns_as_text_and_renders_as_it_was_written(send, script):
     tools = [{"type": "custom", "custom": {"name": "patch"}}, {"type": "function", "function": SAVE}]
     script.text = f"{call('xml', {'input': '+ a'}, 'patch')}\n{call('xml')}\n{call('xml', {'input': '- b'}, 'patch')}"
