@@ -55,6 +55,8 @@ def _with_absolute_paths(config: ServerConfig) -> ServerConfig:
         config,
         model=absolute(config.model),
         drafter=config.drafter and absolute(config.drafter),
+        drafter_head=config.drafter_head and absolute(config.drafter_head),
+        tokenizer=config.tokenizer and absolute(config.tokenizer),
         chat_template=config.chat_template and absolute(config.chat_template),
         log_conversations=to_be_made(config.log_conversations),
         disk_cache_dir=to_be_made(config.disk_cache_dir),

@@ -93,7 +93,8 @@ def prepare_node(config: ServerConfig) -> tuple[Stamps, Stamps]:
     if config.learned_dir:
         LearnedFolder(pair)
     files = {name: stamps(_files(name, source, _READ_BY_THE_ENGINE)) for name, source in _sources(pair).items()}
-    return files["model"], files.get("drafter", [])
+    head = [Path(config.drafter_head), *Path(config.drafter_head).glob("*.pth")] if config.drafter_head else []
+    return files["model"], files.get("drafter", []) + stamps(head)
 
 
 def is_open(host: str | None, config: ServerConfig) -> bool:
