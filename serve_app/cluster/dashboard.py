@@ -74,9 +74,12 @@ class Dashboard:
         except RuntimeError as error:
             raise ConfigError(f"Ray refused the config: {cause_in(str(error))}") from None
 
-    def shut_down(self) -> None:
-        """Returns when open requests have had their time to finish."""
-        self._client.delete_applications()
+    def remove_applications(self) -> None:
+        """Returns once open requests have ended. `serve shutdown` would cut them off, since it stops the proxies."""
+        if self.details()["applications"]:
+            self.send({"applications": []})
+        while any(application["status"] == "DELETING" for application in self.details()["applications"].values()):
+            time.sleep(0.5)
 
     def wait_for(self, names: Collection[str]) -> None:
         """Until these applications are running. Raises ConfigError with the cause if one fails."""

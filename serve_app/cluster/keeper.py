@@ -63,7 +63,7 @@ class Keeper:
         if dashboard:
             try:
                 self.follow(dashboard)
-                dashboard.shut_down()
+                dashboard.remove_applications()
             except Exception as error:
                 log.warning("open requests were not given time to finish: %s", error)
 
