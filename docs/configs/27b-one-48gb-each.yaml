@@ -1,5 +1,6 @@
 # The whole bfloat16 Qwen3.6-27B on one 48 GB card, and the drafter on another. No round waits for a slow link between
-# the cards, but one card reads all the weights, and the context is short: what fits, about 49,000 tokens.
+# the cards, but one card reads all the weights, and the context is short: what fits, about 36,000 tokens.
+# With max_num_batched_tokens at 512 it is about 14,000 more, and prompts take more steps.
 # It needs 47.4 GiB on the first card, so ECC must be off.
 
 http_options:
