@@ -217,12 +217,11 @@ def _stores_mtp_head(config: EngineConfig) -> bool:
 
 
 @cache
-def _advise_a_drafter(model: str, drafts: str) -> None:
+def _advise_a_drafter(drafts: str) -> None:
     """Once, though settings are resolved many times."""
     log.warning(
-        "drafter is not set, so %s drafts with %s. A DFlash drafter would be faster: set drafter to a released one, "
-        "or make one with `coppice train`",
-        model,
+        "drafter is not set, so the model drafts with %s. A DFlash drafter would be faster: set drafter to a "
+        "released one, or make one with `coppice train`",
         drafts,
     )
 
@@ -233,9 +232,9 @@ def _speculation_with_no_drafter(config: EngineConfig) -> str:
     if not misfit(read_drafter(BUNDLED_DRAFTER), target):
         return config.speculation
     if target.has_mtp and _stores_mtp_head(config):
-        _advise_a_drafter(config.model, "its own MTP head")
+        _advise_a_drafter("its own MTP head")
         return "mtp"
-    _advise_a_drafter(config.model, "nothing" if config.copy_drafts is False else "copies from each request's text")
+    _advise_a_drafter("nothing" if config.copy_drafts is False else "copies from each request's text")
     return "off" if config.copy_drafts is False else "copy"
 
 

@@ -6,10 +6,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from actors.placement import place
 from coppice import EngineConfig, Request, SamplingParams, generate
 from coppice.doctor.memory import Fit
-from coppice.pair import check_weights, resolve
+from coppice.pair import _advise_a_drafter, check_weights, resolve
 from tests.cards import A6000
 from tests.checkpoints import PRESETS, greedy, random_prompt
 from tests.engines import deltas_of
@@ -36,10 +35,11 @@ def test_a_text_that_repeats_is_copied_in_whole_paths_even_from_a_cached_prefix(
         assert deltas[0].cached_tokens == cached
 
 
-def test_it_says_what_would_be_faster_and_takes_no_actor(hybrid, tmp_path, caplog):
-    config = resolve(hybrid.config(model=str(edited(hybrid.folder, tmp_path / "m")), drafter=None)).config
+def test_it_says_what_would_be_faster_and_takes_no_actor(hybrid, caplog):
+    _advise_a_drafter.cache_clear()
+    config = resolve(hybrid.config(drafter=None)).config
     assert "copies from each request's text. A DFlash drafter would be faster" in caplog.text
-    assert config.speculation == "copy" and place(config, 2).drafter is None
+    assert config.speculation == "copy" and not config.has_drafter_actor
     assert resolve(hybrid.config(drafter=None, copy_drafts=False)).drafter is None
 
 
