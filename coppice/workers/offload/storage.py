@@ -28,7 +28,7 @@ class _Margin(NamedTuple):
 
 
 _AUTO_MARGIN = _Margin(0.2, 0.15)
-_SET_MARGIN = _Margin(0.1, 0.05)  # for a size that the user chose
+_SET_MARGIN = _Margin(0.125, 0.1)  # for a size that the user chose; Ray kills actors once only 5% is free
 
 
 class StoredFile(NamedTuple):

@@ -54,7 +54,7 @@ def container(monkeypatch):
 @pytest.mark.parametrize("lookahead", [0, 2])
 @pytest.mark.parametrize(
     ("size", "taken_by_others", "left"),
-    [("auto", 33, 50), ("auto", 40, 40), ("auto", 70, 10), ("auto", 95, 0), (50, 44, 50), (50, 70, 20)],
+    [("auto", 33, 50), ("auto", 40, 40), ("auto", 70, 10), ("auto", 95, 0), (50, 39, 50), (50, 43, 44), (50, 70, 17)],
 )
 def test_it_shrinks_under_pressure_by_no_more_than_it_must(tiny, container, size, taken_by_others, left, lookahead):
     engine = container.filled_engine(tiny("llama"), size, lookahead)
