@@ -1,21 +1,24 @@
-"""Two real NCCL ranks and a drafter actor, with CUDA graphs, on one GPU. It says nothing about speed.
+"""Two real ranks and a drafter actor, with CUDA graphs, on one GPU. It says nothing about speed.
 
-python -m scripts.trials.ranks agree     they give one rank's tokens and rounds, on the tests' tiny hybrid
+python -m scripts.trials.ranks agree     they give one rank's tokens and rounds, on the tests' tiny hybrid, and then
+                                         a rank that is frozen or killed in mid-answer is named
 python -m scripts.trials.ranks memory    what rank 0 and the drafter hold for the 27B; it needs a 96 GB GPU
 """
 
 import argparse
 import json
 import os
+import signal
 import subprocess
 import time
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from coppice import Engine, EngineConfig, SamplingParams, generate
+from coppice import Engine, EngineConfig, Request, SamplingParams, generate
 from coppice.pair import resolve
 from serve_app.cluster.private_ray import started_ray
 
@@ -46,7 +49,7 @@ def agree() -> None:
     config = EngineConfig(
         model=str(pair / "target"), drafter=str(pair / "drafter"), dtype="float32", tree_nodes=16, max_num_seqs=2
     )
-    config = replace(config, num_gpu_blocks_override=16)
+    config = replace(config, num_gpu_blocks_override=16, max_num_batched_tokens=64)
     prompts = [json.loads(line)["prompt_token_ids"] for line in (pair / "expected.jsonl").read_text().splitlines()]
     greedy = SamplingParams(max_tokens=32)
     sampled = replace(greedy, temperature=1, seed=1)
@@ -56,15 +59,37 @@ def agree() -> None:
         return [(d.token_ids, d.tokens_per_round) for s in samplings for d in generate(engine, prompts, s, 2)]
 
     wanted = answers(Engine(config))
-    ways = {
-        "split": config,
-        "staged": replace(config, transport="staged"),
-        "fused": replace(config, placement="fused"),
-    }
-    for way, changed in ways.items():
-        if answers(on_two_ranks(changed)[0]) != wanted:
+    config = replace(config, step_timeout=10)
+    ways = [
+        (replace(config, link="host"), signal.SIGSTOP),
+        (replace(config, link="peer", transport="staged"), signal.SIGKILL),
+        (replace(config, link="auto", placement="fused"), signal.SIGSTOP),
+    ]
+    for changed, fault in ways:
+        engine, actors = on_two_ranks(changed)
+        way = f"{changed.placement}, {changed.transport}, link {changed.link}"
+        if answers(engine) != wanted:
             raise SystemExit(f"{way}: two ranks differ from one")
-        print(f"{way}: two ranks give one rank's tokens and rounds for {len(wanted)} requests", flush=True)
+        print(f"{way}: one rank's tokens and rounds for {len(wanted)} requests; {actors.link}", flush=True)
+        print(f"after {fault.name} to rank 1: {error_after(fault, engine, actors, prompts[0])}", flush=True)
+
+
+def error_after(fault: signal.Signals, engine: Engine, actors: Any, prompt: list[int]) -> str:
+    """Rank 0 is left waiting inside a sum."""
+    processes = {name: psutil.Process(where["pid"]) for name, where in actors.whereabouts().items()}
+    engine.add(Request("long", prompt, SamplingParams(max_tokens=400, ignore_eos=True)))
+    engine.step()
+    processes["target rank 1"].send_signal(fault)
+    try:
+        while engine.busy:
+            engine.step()
+    except Exception as error:
+        return str(error).splitlines()[0]
+    finally:
+        for process in processes.values():
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+    raise SystemExit("the answer was finished without rank 1")
 
 
 def used_gib() -> float:
