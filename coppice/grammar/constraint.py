@@ -40,11 +40,11 @@ class _Tag:
     def __init__(self, vocabulary: "LLTokenizer", text: str) -> None:
         self.text = text.encode()
         self.tokens = vocabulary.tokenize_bytes(self.text)
-        self._has_a_token = len(self.tokens) == 1 and vocabulary.is_special_token(self.tokens[0])
+        self.has_a_token = len(self.tokens) == 1 and vocabulary.is_special_token(self.tokens[0])
 
     def rest(self, token: int, text: bytes) -> bytes | None:
         """What comes after the tag, if `token` has completed it. `text` ends with that token's."""
-        if self._has_a_token:
+        if self.has_a_token:
             return b"" if token == self.tokens[0] else None
         _, found, rest = text.partition(self.text)
         return rest if found else None
@@ -60,7 +60,7 @@ class _Reasoning:
         self._call_tags = calls and (_Tag(vocabulary, calls.opening), _Tag(vocabulary, calls.closing))
         self._head = calls.head.encode() if calls else b""
         self._tail_bytes = _LONGEST_GAP + max(len(text.encode()) for text in (end, *(calls or ())))
-        self._line_break = vocabulary.tokenize_bytes(b"\n")[:1]
+        self._line_break = [t for t in vocabulary.tokenize_bytes(b"\n") if vocabulary.decode_bytes([t]) == b"\n"]
 
     def after(self, thought: _Thought, token: int) -> _Thought | None:
         """The reasoning with one more token, or None if that token closes it."""
@@ -98,6 +98,9 @@ class _Reasoning:
         """The only tokens that may come next, once the budget has run out. A call is never broken into."""
         if thought.tokens < self._budget or thought.place in ("opening", "call"):
             return None
+        # Models write that token at the start of a line. Given it in mid-sentence, SmolLM3 begins its turn again.
+        if self._line_break and self._end.has_a_token and thought.place == "words" and not thought.tail.endswith(b"\n"):
+            return self._line_break
         choices = [self._next_of_end(thought)]
         if self._call_tags and thought.place != "words":  # a call before a forced end would be taken for musing
             opening = self._call_tags[0].tokens

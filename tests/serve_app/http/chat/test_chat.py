@@ -108,6 +108,11 @@ def test_a_quoted_tag_comes_back_in_the_history_as_text(tokened):
     assert ends("Write </think> there") == ends("Write nothing there")
 
 
+def test_a_budget_ends_the_line_before_it_ends_the_reasoning(tokened):
+    texts = ["a b\n</think>Yes", "a\n</think>Yes", "a b</think>Yes", "a b c\n</think>Yes"]
+    assert [text for text in texts if tokened.allows(text, thinking_token_budget=2)] == texts[:2]
+
+
 def test_a_budget_never_runs_out_inside_a_call(chat):
     def allows(text):
         return chat.allows(text, thinking_token_budget=len(chat.script.encode("go <tool_call>")), **TOOLS)
