@@ -66,6 +66,7 @@ class Member:
             ranks = self._open(way)
             self.ranks = replace(ranks, channel=ranks.channel._replace(seconds=self._seconds))
         self._opened = {}
+        self.ranks.sum(torch.zeros(1, device=self.device)).item()  # in new processes, this is where NCCL starts
 
     def try_way(self, way: str) -> Timing | str:
         """Its speed, or what is wrong with it. It may also hang, raise or crash."""

@@ -44,6 +44,7 @@ class Ranks:
             for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
                 os.environ.setdefault(name, "lo")
             os.environ.setdefault("NCCL_CUMEM_HOST_ENABLE", "0")  # that way to share host memory crashes in containers
+            os.environ.setdefault("TORCH_NCCL_DUMP_ON_TIMEOUT", "0")  # it would poll the meeting file, which is deleted
             backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"  # NCCL starts when it is first used
             dist.init_process_group(backend, f"file://{meeting_file}", timedelta(seconds=seconds), size, rank)
         return cls(rank, size)
