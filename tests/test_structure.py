@@ -83,6 +83,12 @@ def test_a_circle_of_folders_is_found_though_no_file_is_in_one(tmp_path, back):
     assert find_circle(tmp_path, "top") == {"top/a", "top/b"}
 
 
+def test_the_engine_holds_no_tensors_and_leaves_the_machine_to_the_workers():
+    paths = list((ROOT / "coppice/engine").rglob("*.py"))
+    names = {name for path in paths for module in imported_modules(path, ROOT) for name in module}
+    assert "storage" in names and not names & {"torch", "os", "pathlib", "shutil", "psutil", "host_memory"}
+
+
 def test_no_file_imports_a_test_file():
     paths = [*(ROOT / "tests").rglob("*.py"), *(ROOT / "scripts").rglob("*.py")]
     imports = [(path.name, ".".join(module)) for path in paths for module in imported_modules(path, ROOT)]
