@@ -139,6 +139,7 @@ def test_an_image_is_encoded_once_though_a_prompt_with_others_passes_it(seeing, 
     encoded, forward = [], Tower.forward
     monkeypatch.setattr(Tower, "forward", lambda *given: encoded.append(given[1].digest) or forward(*given))
     engine = seeing.engine(max_num_batched_tokens=90, speculation="off")
+    engine._executor.lookahead = 0  # or a GPU would be past the image before the short prompt comes
     long, short = cases["three sizes"], cases["starts and ends with one"]
     engine.add(replace(long.request, id="long"))
     while len(encoded) < 2:  # a span has now ended inside its second image
