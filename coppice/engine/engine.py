@@ -36,7 +36,8 @@ class Engine:
         executor = _executor or LocalExecutor(Workers.load(resolve(config)))
         self._executor = executor
         pair = executor.pair
-        shapes = round_shapes(pair, executor.on_gpu)
+        speculation, capacity, arithmetic = pair.speculation, pair.capacity, pair.numerics.arithmetic
+        shapes = round_shapes(pair.target.stack, speculation, capacity, arithmetic, on_gpu=executor.on_gpu)
         self.limits = RequestLimits(
             pair.target.stack.vocab_size,
             executor.size.max_model_len,
@@ -51,14 +52,16 @@ class Engine:
         round_seconds = time_rounds(executor, shapes) if len(shapes.choices) > 1 or shapes.riding else {}
         self._sizer = TreeSizer(shapes, round_seconds)
         prefills = time_prefills(executor, shapes)
-        self._cache = PrefixCache(pair, executor.size.pages, executor.storage)
-        self._admitter = Admitter(
-            pair.capacity, pair.numerics.arithmetic, self._cache, executor.restored, self.limits.vision
+        self._cache = PrefixCache(
+            capacity, speculation.method, executor.size.pages, executor.storage, pair.config.step_timeout
         )
-        self._scheduler = Scheduler(pair, self._admitter, self._cache, shapes, self._sizer, prefills)
+        self._admitter = Admitter(capacity, arithmetic, self._cache, executor.restored, self.limits.vision)
+        self._scheduler = Scheduler(
+            speculation, capacity, arithmetic, self._admitter, self._cache, shapes, self._sizer, prefills
+        )
         self._timekeeper = Timekeeper()
         self._in_flight: deque[tuple[ScheduledStep, PendingResult]] = deque()
-        self.learns = pair.speculation.learned_head is not None
+        self.learns = speculation.learned_head is not None
         self._learning = Learning()
         if self.learns or (pair.drafter and pair.drafter.learnt):
             self._take_report()

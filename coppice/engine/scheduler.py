@@ -3,8 +3,10 @@
 from functools import partial
 from typing import NamedTuple
 
-from ..pair import Pair
+from ..capacity import Capacity
+from ..numerics import Arithmetic
 from ..request import Delta, Tree
+from ..speculation import Speculation
 from ..steps.plan import Segment, Span, StepPlan, TreeSegment
 from ..steps.results import Outcome, StepResult
 from ..workers.shapes import Shapes
@@ -27,17 +29,25 @@ class Scheduler:
     """Plans may run ahead of results."""
 
     def __init__(
-        self, pair: Pair, admitter: Admitter, cache: PrefixCache, shapes: Shapes, sizer: TreeSizer, costs: PrefillCosts
+        self,
+        speculation: Speculation,
+        capacity: Capacity,
+        arithmetic: Arithmetic,
+        admitter: Admitter,
+        cache: PrefixCache,
+        shapes: Shapes,
+        sizer: TreeSizer,
+        costs: PrefillCosts,
     ) -> None:
-        self._speculation = pair.speculation
-        self._step_tokens = pair.capacity.step_tokens
-        self._mixes_steps = pair.numerics.arithmetic.mixes_steps
+        self._speculation = speculation
+        self._step_tokens = capacity.step_tokens
+        self._mixes_steps = arithmetic.mixes_steps
         self._admitter = admitter
         self._cache = cache
         self._costs = costs
         self._sizer = sizer
-        self._trees = TreeFiller(admitter, cache.pages, pair.speculation, shapes, sizer, pair.capacity.null_slot)
-        self._spans = SpanFiller(admitter, cache, costs, pair.numerics.arithmetic.prefill_unit)
+        self._trees = TreeFiller(admitter, cache.pages, speculation, shapes, sizer, capacity.null_slot)
+        self._spans = SpanFiller(admitter, cache, costs, arithmetic.prefill_unit)
         self._prefilled_last = False
         self._mixed_steps = 0
 

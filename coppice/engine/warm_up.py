@@ -9,7 +9,7 @@ import numpy as np
 
 from coppice_kernels.layouts import pages_for
 
-from ..pair import Pair
+from ..capacity import Capacity
 from ..progress import Progress
 from ..request import SamplingParams
 from ..steps.plan import Admission, NewPages, Span, StepPlan
@@ -29,9 +29,9 @@ def _one_token(slot: int, sampling: SamplingParams, seed: int = 0) -> Admission:
     return Admission(slot, sampling, seed, stop_tokens=frozenset(), tokens_left=1)
 
 
-def prefill_plans(pair: Pair, size: CacheSize) -> Iterator[StepPlan]:
+def prefill_plans(capacity: Capacity, size: CacheSize) -> Iterator[StepPlan]:
     """The longest goes first, which shows at once whether memory suffices. Slot 0 and the pages are still free."""
-    longest = min(pair.capacity.step_tokens, size.max_model_len)
+    longest = min(capacity.step_tokens, size.max_model_len)
     plain = SamplingParams()
     adjusted = SamplingParams(temperature=1, top_p=0.5, logit_bias={0: 0})
     for length, sampling in ((longest, plain), (1, adjusted), (1, plain)):
@@ -44,7 +44,7 @@ def prefill_plans(pair: Pair, size: CacheSize) -> Iterator[StepPlan]:
 
 def warm_prefill(executor: Executor) -> None:
     if executor.on_gpu:
-        for plan in prefill_plans(executor.pair, executor.size):
+        for plan in prefill_plans(executor.pair.capacity, executor.size):
             executor.submit(plan)()
 
 

@@ -59,7 +59,9 @@ class Worker(ABC):
         self.device = device
         self.dtype = choose_dtype(pair.config, device)
         self.ops = ops_for(device)
-        self.shapes = round_shapes(pair, on_gpu=device.type != "cpu")
+        self.shapes = round_shapes(
+            pair.target.stack, pair.speculation, pair.capacity, pair.numerics.arithmetic, on_gpu=device.type != "cpu"
+        )
         self.null_slot = pair.capacity.null_slot
         self.slot_count = self.null_slot + 1
         self.cursor = self.integers(self.slot_count, CURSOR.FIELDS)

@@ -6,8 +6,11 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from ..capacity import Capacity
 from ..models.cache import Cache
-from ..pair import Pair
+from ..models.spec import StackSpec
+from ..numerics import Arithmetic
+from ..speculation import Speculation
 
 LAUNCH_BOUND_ROWS = 512  # up to here, launching a step's kernels one by one takes about as long as any GPU's work
 _PREFILL_ROWS = (32, 64, 128, 192, 256, 384, 512, 640, 768, 896, 1024, 1280, 1536, 1792, 2048)
@@ -72,14 +75,14 @@ class Shapes:
         return sorted(graphs, key=lambda graph: -graph[0] * graph[1] - graph[2])
 
 
-def round_row_bytes(pair: Pair) -> int:
+def round_row_bytes(target: StackSpec) -> int:
     """The scratch and logits that one row of a round takes."""
-    return Cache.size(pair.target.stack, torch.bfloat16, rows=1) + 4 * pair.target.stack.vocab_size
+    return Cache.size(target, torch.bfloat16, rows=1) + 4 * target.vocab_size
 
 
-def _most_rows(pair: Pair) -> int:
+def _most_rows(target: StackSpec) -> int:
     """The largest power of two whose rows fit in a round's share of memory."""
-    fitting = _ROUND_BYTES // round_row_bytes(pair)
+    fitting = _ROUND_BYTES // round_row_bytes(target)
     return min(2 ** fitting.bit_length() // 2, _MOST_ROWS)
 
 
@@ -101,11 +104,13 @@ def _riding(rounds: Shapes, sequences: int) -> tuple[tuple[int, int], ...]:
     return tuple(shapes.items())
 
 
-def round_shapes(pair: Pair, on_gpu: bool) -> Shapes:
-    sizes = pair.speculation.tree_sizes
+def round_shapes(
+    target: StackSpec, speculation: Speculation, capacity: Capacity, arithmetic: Arithmetic, *, on_gpu: bool
+) -> Shapes:
+    sizes = speculation.tree_sizes
     size_is_fixed = len(sizes) == 1
-    sequences = pair.capacity.sequences
-    rows = _most_rows(pair)
+    sequences = capacity.sequences
+    rows = _most_rows(target)
     if not size_is_fixed and not on_gpu:
         rows = min(rows, _MOST_AUTO_ROWS_ON_CPU)
     batches = {}
@@ -120,9 +125,9 @@ def round_shapes(pair: Pair, on_gpu: bool) -> Shapes:
     rounds = Shapes(batches, choices=tuple(nodes for nodes in sizes if nodes in batches))
     if not on_gpu:
         return rounds
-    longest = min(pair.capacity.step_tokens, pair.capacity.longest)
+    longest = min(capacity.step_tokens, capacity.longest)
     shapes = replace(rounds, prefills=_enough(_PREFILL_ROWS, longest))
-    if sequences == 1 or not pair.numerics.arithmetic.mixes_steps:
+    if sequences == 1 or not arithmetic.mixes_steps:
         return shapes
     riding = _riding(rounds, sequences - 1)  # the span has a slot too
     tree_rows = max(batch * nodes for batch, nodes in riding)

@@ -147,7 +147,7 @@ def main() -> int:
         spans = (Span(0, 33, [0] * length, last=True) for length in lengths)
         workers.submit(StepPlan((*[TreeSegment(0, nodes)] * batch, *spans), admissions))
 
-    for plan in prefill_plans(pair, size):
+    for plan in prefill_plans(pair.capacity, size):
         workers.submit(plan)
         for batch, nodes in workers.target.shapes if len(plan.spans[0].tokens) == 1 else ():  # with each ending
             workers.submit(StepPlan.of_trees((0,) * batch, nodes))

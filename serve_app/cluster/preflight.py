@@ -91,7 +91,7 @@ def prepare_node(config: ServerConfig) -> tuple[Stamps, Stamps]:
     if vision := pair.vision():
         Tower(pair.target_weights(torch.device("meta"), torch.bfloat16), vision)
     if config.learned_dir:
-        LearnedFolder(pair)
+        LearnedFolder(config.learned_dir, pair.folder("drafter"))
     files = {name: stamps(_files(name, source, _READ_BY_THE_ENGINE)) for name, source in _sources(pair).items()}
     head = [Path(config.drafter_head), *Path(config.drafter_head).glob("*.pth")] if config.drafter_head else []
     return files["model"], files.get("drafter", []) + stamps(head)

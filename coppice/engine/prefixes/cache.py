@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 
 from coppice_kernels.layouts import PAGE_SIZE, pages_for
 
-from ...pair import Pair
+from ...capacity import Capacity
 from ...request import Request
+from ...speculation import Method
 from ...steps.moves import Move, Snapshot
 from ...workers.offload.storage import Storage
 from .keys import Entry, Keys, RecentPrompts
@@ -38,18 +39,20 @@ class Allocation:
 
 
 class PrefixCache:
-    def __init__(self, pair: Pair, pages: int, storage: Storage) -> None:
-        self._enabled = pair.capacity.caches_prefixes
-        self._recurrent = bool(pair.capacity.snapshot_slots)
-        self._late_rows = int(pair.speculation.method.runs_mtp)  # that head writes a row when the next token comes
+    def __init__(
+        self, capacity: Capacity, method: Method, pages: int, storage: Storage, restore_seconds: float
+    ) -> None:
+        self._enabled = capacity.caches_prefixes
+        self._recurrent = bool(capacity.snapshot_slots)
+        self._late_rows = int(method.runs_mtp)  # that head writes a row when the next token comes
         self._identity = storage.identity
         self.pages = Pages(pages)
-        self._snapshots = Snapshots(pair.capacity.snapshot_slots)
+        self._snapshots = Snapshots(capacity.snapshot_slots)
         self._lower = LowerTiers(storage)
         self._on_device = Holdings(self.pages.by_entry, self._snapshots.by_entry)
         self._in_memory = Holdings(*self._on_device.tiers, self._lower.host.sizes)
         self._anywhere = Holdings(*self._in_memory.tiers, self._lower.disk.sizes)
-        self.restorer = Restorer(self.pages, self._snapshots, self._lower, pair.config.step_timeout)
+        self.restorer = Restorer(self.pages, self._snapshots, self._lower, restore_seconds)
         self._recent = RecentPrompts()
         self._generation = 0
         self._next_look = 0.0  # at the free memory

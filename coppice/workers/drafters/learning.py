@@ -41,7 +41,8 @@ class LearningWorker(DrafterWorker):
 
     def __init__(self, pair: Pair, device: torch.device, vocabulary: Vocabulary | None = None) -> None:
         assert pair.speculation.learned_head
-        self._folder = LearnedFolder(pair) if pair.config.learned_dir and device.type != "meta" else None
+        kept_in = pair.config.learned_dir
+        self._folder = LearnedFolder(kept_in, pair.folder("drafter")) if kept_in and device.type != "meta" else None
         super().__init__(pair, device, vocabulary)
         self._learned = pair.speculation.learned_head
         self._store_bytes = _store_bytes(pair.config.learn_store_gb)

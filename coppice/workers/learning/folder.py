@@ -11,7 +11,6 @@ from torch import Tensor
 
 from ...errors import ConfigError
 from ...models.drafter_spec import LEARNT_FIELD, own_head
-from ...pair import Pair
 from ...weights.config_file import ConfigFile
 from ...weights.hub import HEAD_FILE, INDEX_FILE
 from ...weights.tensor_files import weight_files
@@ -40,10 +39,9 @@ def tenants_of(head_file: Path) -> frozenset[str]:
 class LearnedFolder:
     """Raises ConfigError if the folder cannot be written, or holds anything but what was learnt for this drafter."""
 
-    def __init__(self, pair: Pair) -> None:
-        assert pair.config.learned_dir
-        self._path = Path(pair.config.learned_dir).expanduser()
-        self._source = pair.folder("drafter")
+    def __init__(self, learned_dir: str, drafter: Path) -> None:
+        self._path = Path(learned_dir).expanduser()
+        self._source = drafter
         self._weights = weight_files(self._source)
         self._fingerprint = _fingerprint(self._weights)
         self.head_file = self._path / HEAD_FILE

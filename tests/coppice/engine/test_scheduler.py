@@ -18,7 +18,7 @@ STOP = 0
 def as_on_gpu(monkeypatch, alone, launching=0.0, attending=0.0, round_seconds=1.0):
     """The engine gets a GPU's shapes, and these costs in place of timed ones."""
     engine = "coppice.engine.engine"
-    monkeypatch.setattr(f"{engine}.round_shapes", lambda pair, _: round_shapes(pair, on_gpu=True))
+    monkeypatch.setattr(f"{engine}.round_shapes", lambda *values, on_gpu: round_shapes(*values, on_gpu=True))
     monkeypatch.setattr(f"{engine}.time_rounds", lambda _, shapes: dict.fromkeys(shapes, round_seconds))
     monkeypatch.setattr(f"{engine}.time_prefills", lambda _, shapes: PrefillCosts(shapes, alone, launching, attending))
 

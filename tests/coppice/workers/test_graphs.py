@@ -64,7 +64,9 @@ def attention_with_padding(q, gate, kv, pages, spans, longest):
 def with_graphs(monkeypatch):
     def make(config, load):
         for module in ("workers.base", "engine.engine"):
-            monkeypatch.setattr(f"coppice.{module}.round_shapes", lambda pair, on_gpu: round_shapes(pair, True))
+            monkeypatch.setattr(
+                f"coppice.{module}.round_shapes", lambda *values, on_gpu: round_shapes(*values, on_gpu=True)
+            )
         monkeypatch.setattr("coppice.workers.target.Graphs", SharedMemoryGraphs)
         monkeypatch.setattr("coppice.workers.results.download", lambda tensor: tensor.clone().clone)
         monkeypatch.setattr("coppice.engine.warm_up._time_step", lambda *_: 1.0)
