@@ -1,4 +1,4 @@
-"""Data-parallel training on Ray Train: each worker has the whole target and drafter, and a part of every batch."""
+"""Data-parallel training on Ray Train: each worker has the whole drafter, and a part of every batch."""
 
 import logging
 import tempfile
@@ -28,8 +28,6 @@ def optimise_on_workers(job: Job) -> None:
         raise ConfigError("workers is above 1, which needs Ray Train; run `pip install 'ray[train]'`") from None
     workers = job.config.workers
     on_gpu = choose_device(job.pair.config).type == "cuda"
-    if on_gpu and (gpus := int(ray.cluster_resources().get("GPU", 0))) < workers:
-        raise ConfigError(f"workers is {workers} and this machine has {gpus} GPUs; lower it")
     scaling = ScalingConfig(num_workers=workers, use_gpu=on_gpu, resources_per_worker={"CPU": 0.1, "GPU": int(on_gpu)})
     with tempfile.TemporaryDirectory() as folder:  # the job keeps its own checkpoints
         TorchTrainer(

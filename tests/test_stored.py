@@ -54,7 +54,7 @@ def test_an_interrupted_run_goes_on_from_its_answers_and_checkpoint(tmp_path, mo
         return take_step(self, pool)
 
     monkeypatch.setattr(trainer.Trainer, "_take_step", counting)
-    monkeypatch.setattr(answers, "Engine", lambda _: pytest.fail("the stored answers were not used"))
+    monkeypatch.setattr(answers, "running_engine", lambda _: pytest.fail("the stored answers were not used"))
     monkeypatch.chdir(ROOT)  # the answers are tied to the model's name, which is a relative path
     files = ["--prompts", str(STORED / "prompts.jsonl"), "--output", str(output)]
     assert main(["train", *EXPECTED["training_flags"].split(), *files]) == 0

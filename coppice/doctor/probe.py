@@ -25,7 +25,8 @@ from ..pair import Pair
 from ..request import SamplingParams
 from ..text.samples import sample_prompts
 from ..train.answers import Answer
-from ..train.blocks import BlockBatch, make_blocks, tap
+from ..train.blocks import BlockBatch, make_blocks
+from ..train.features import tap
 from ..weights.sources import Weights
 from ..workers.group import Workers
 
@@ -114,7 +115,8 @@ class Probe:
         if mask is not None:
             x = torch.cat([x[:, :, :1], mask.to(x.dtype).expand_as(x[:, :, 1:])], dim=2)
         with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
-            hidden, _ = drafter.stack(BlockBatch(drafter, tapped.flatten(1), blocks), x.flatten(0, 2))
+            context = drafter.context(BlockBatch.ops, tapped.flatten(1))
+            hidden, _ = drafter.stack(BlockBatch(drafter, context, blocks), x.flatten(0, 2))
         return drafter.predicting(hidden).to(self.dtype), blocks.labels.long()
 
     def _logits(self, hidden: Tensor) -> tuple[Tensor, Tensor]:

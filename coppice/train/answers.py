@@ -14,10 +14,11 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from ..engine.engine import Engine
 from ..errors import ConfigError
 from ..offline import generate
+from ..pair import resolve
 from ..request import SamplingParams
+from .cards import running_engine
 from .config import TrainConfig
 
 FEWEST_ANSWER_TOKENS = 2  # an anchor, and a token to predict from it
@@ -74,20 +75,20 @@ def answer_prompts(
     if len(outputs) < len(prompts):
         settings = config.engine(speculation="off", enable_prefix_caching=False, max_model_len=longest)
         prefill_tokens = min(max(2048, 16 * at_once), 32768)
-        engine = Engine(replace(settings, max_num_seqs=at_once, max_num_batched_tokens=prefill_tokens))
-    # In waves: refilling each slot as it frees would put a small prefill between all rounds.
-    while len(outputs) < len(prompts):
-        wave = prompts[len(outputs) : len(outputs) + at_once]
-        samplings = [
-            SamplingParams(temperature=temperature, max_tokens=min(config.max_tokens, longest - len(prompt)), seed=seed)
-            for seed, prompt in enumerate(wave, first_seed + len(outputs))
-        ]
-        outputs += [np.array(done.token_ids, np.int32) for done in generate(engine, wave, samplings, at_once)]
-        _save(path, fingerprint, outputs)
-        seconds = time.monotonic() - began
-        log.info(
-            "answered %d of %d prompts at temperature %g in %.0f s", len(outputs), len(prompts), temperature, seconds
-        )
+        settings = replace(settings, max_num_seqs=at_once, max_num_batched_tokens=prefill_tokens)
+        with running_engine(resolve(settings)) as engine:
+            # In waves: refilling each slot as it frees would put a small prefill between all rounds.
+            while wave := prompts[len(outputs) : len(outputs) + at_once]:
+                samplings = [
+                    SamplingParams(
+                        temperature=temperature, max_tokens=min(config.max_tokens, longest - len(prompt)), seed=seed
+                    )
+                    for seed, prompt in enumerate(wave, first_seed + len(outputs))
+                ]
+                outputs += [np.array(done.token_ids, np.int32) for done in generate(engine, wave, samplings, at_once)]
+                _save(path, fingerprint, outputs)
+                progress = len(outputs), len(prompts), temperature, time.monotonic() - began
+                log.info("answered %d of %d prompts at temperature %g in %.0f s", *progress)
     return [
         Answer(np.concatenate([prompt, output]), len(prompt), temperature, first_seed + i)
         for i, (prompt, output) in enumerate(zip(prompts, outputs, strict=True))

@@ -15,31 +15,38 @@ import numpy as np
 import torch
 
 from ..devices import choose_device
-from ..engine.engine import Engine
-from ..engine.executor import LocalExecutor
 from ..errors import ConfigError
+from ..models.dflash import DFlash
 from ..models.drafter_spec import misfit, read_drafter
 from ..models.shards import Ranks
 from ..models.weaver_spec import write_weaver
 from ..offline import generate
-from ..pair import Pair, resolve
+from ..pair import Pair, check_weights, resolve
 from ..request import SamplingParams
 from ..text.prompts import read_prompts
 from ..text.tokenizer import Tokenizer, has_tokenizer
 from ..weights.config_file import ConfigFile
 from ..weights.hub import HEAD_FILE, SMALL_FILES, fetch
+from ..weights.sources import RandomWeights
 from ..weights.writing import write_config, write_weights
-from ..workers.group import Workers
 from .answers import FEWEST_ANSWER_TOKENS, Answer, answer_prompts
-from .config import TrainConfig
+from .cards import card_sizes, fewest_ranks, running_engine, target_bytes
+from .config import LONGEST_CONVERSATION, LONGEST_PROMPTED, TrainConfig
 from .conversations import read_conversations
 from .export import drafter_config, with_head
-from .student import Student
+from .features import is_long
+from .recording import Recording, record
+from .student import Student, taps_for
 from .trainer import Trainer
 
 _MOST_HELD_OUT = 128
 _FEW_HELD_OUT = 16
 _EVALUATION_NODES = 32
+_MOST_TURNS_MEASURED = 4  # of each held-out conversation
+_MOST_CONTEXT_MEASURED = 2**20  # tokens, in all
+_MOST_ANSWER_MEASURED = 1024
+_LARGE_TARGET = 0.25  # of a card: a larger one leaves too little beside it, and takes most of a step's time
+_DISK_BYTES_A_WEIGHT = 26  # two checkpoints, each with the weights, the best ones and their momentum; and the result
 _WEAVER_FILE = "head/weaver.pth"
 log = logging.getLogger(__name__)
 
@@ -48,8 +55,14 @@ class Job(NamedTuple):
     config: TrainConfig
     pair: Pair
     output: Path
-    answers: list[Answer]
-    held_out: list[Answer]
+    conversations: list[list[Answer]]  # one prompt's answers count as one too
+    held_out: list[list[Answer]]
+    recording: Recording | None = None  # of the features of both
+
+    @property
+    def answers(self) -> list[Answer]:
+        """Those that are learnt, and then those that are held out."""
+        return list(chain(*self.conversations, *self.held_out))
 
     @property
     def checkpoint(self) -> Path:
@@ -63,17 +76,29 @@ def _candidate(output: Path) -> Path:
 
 def distinct_prompts(config: TrainConfig, files: Sequence[Path], longest: int) -> list[list[int]]:
     tokenizer = cache(lambda: Tokenizer(config.model))
-    read = [tuple(prompt.token_ids) for file in files for prompt in read_prompts(file, tokenizer)]
-    prompts = [list(tokens) for tokens in dict.fromkeys(read) if len(tokens) + FEWEST_ANSWER_TOKENS <= longest]
-    if len(prompts) < len(read):
-        log.info("left out %d prompts that repeat or do not fit in %d tokens", len(read) - len(prompts), longest)
+    distinct: dict[tuple[int, ...], None] = {}
+    for file in files:
+        read = [tuple(prompt.token_ids) for prompt in read_prompts(file, tokenizer)]
+        fitting = [tokens for tokens in read if len(tokens) + FEWEST_ANSWER_TOKENS <= longest]
+        before = len(distinct)
+        distinct |= dict.fromkeys(fitting)
+        used = len(distinct) - before
+        text = f"{file}: using {used} of {len(read)} prompts"
+        if used < len(fitting):
+            text += f"; {len(fitting) - used} repeat others"
+        if len(fitting) < len(read):
+            text += f"; {len(read) - len(fitting)} leave no room in {longest} tokens, so raise max_model_len"
+        log.info("%s", text)
+    prompts = [list(tokens) for tokens in distinct]
     random.Random(0).shuffle(prompts)
     return prompts
 
 
 def _unused_token(config: TrainConfig, answers: Sequence[Answer], vocab_size: int) -> int:
     """The rarest token in the data; among those, a special one if possible, and then the last."""
-    counts = np.bincount(np.concatenate([answer.tokens for answer in answers]), minlength=vocab_size)
+    counts = np.zeros(vocab_size, np.int64)
+    for answer in answers:
+        np.add.at(counts, answer.tokens, 1)
     special = set(Tokenizer(config.model).special_ids if has_tokenizer(config.model) else ())
     return max(np.flatnonzero(counts == counts.min()).tolist(), key=lambda token: (token in special, token))
 
@@ -88,6 +113,8 @@ def _prepare(config: TrainConfig, pair: Pair, output: Path) -> None:
         raise ConfigError(f"output {output} holds a config.json that training did not write; choose another folder")
     if pair.drafter and pair.drafter.head and pair.drafter.head.kind != "parent":
         raise ConfigError(f"drafter {config.drafter} is a DFlash2 or DSpark one; start from a plain DFlash drafter")
+    if pair.drafter and pair.drafter.quantisation and not config.freeze_drafter:
+        raise ConfigError(f"drafter {config.drafter} is quantised; give its 16-bit release, or set freeze_drafter")
     try:
         shutil.rmtree(_candidate(output), ignore_errors=True)
         _candidate(output).mkdir(parents=True)
@@ -116,21 +143,32 @@ def _free_memory() -> None:
     torch.cuda.empty_cache()
 
 
-def _tokens_per_round(job: Job, drafter: str) -> float:
+def _measured_answers(held_out: Sequence[Sequence[Answer]]) -> list[Answer]:
+    """A few turns of each conversation, as far as their prefill takes minutes and not hours."""
+    by_prompt: dict[bytes, Answer] = {}  # a prompt has an answer at each temperature, and the first counts
+    context = 0
+    for turns in held_out:
+        for answer in turns[:: -(-len(turns) // _MOST_TURNS_MEASURED)]:
+            by_prompt.setdefault(answer.tokens[: answer.prompt_length].tobytes(), answer)
+        context += max(len(answer.tokens) for answer in turns)
+        if context >= _MOST_CONTEXT_MEASURED:
+            break
+    return list(by_prompt.values())
+
+
+def tokens_per_round(job: Job, drafter: str) -> float:
     """As the engine serves it: greedy, on the held-out prompts."""
-    # A prompt has an answer at each temperature. Going backwards leaves its first one in the dictionary.
-    by_prompt = {answer.tokens[: answer.prompt_length].tobytes(): answer for answer in reversed(job.held_out)}
-    answers = by_prompt.values()
+    answers = _measured_answers(job.held_out)
     longest = max(len(answer.tokens) for answer in answers)
     config = job.config.engine(drafter=drafter, tree_nodes=_EVALUATION_NODES, max_model_len=longest, max_num_seqs=4)
     config = replace(config, host_cache_gb=0)
     pair = resolve(config)
     if pair.drafter and job.config.head == "none":
         pair = replace(pair, drafter=replace(pair.drafter, head=None))
-    engine = Engine(config, _executor=LocalExecutor(Workers.load(pair)))
     prompts = [answer.tokens[: answer.prompt_length].tolist() for answer in answers]
-    sampling = [SamplingParams(max_tokens=answer.output_length) for answer in answers]
-    rounds = [count for done in generate(engine, prompts, sampling, 4) for count in done.tokens_per_round]
+    sampling = [SamplingParams(max_tokens=min(answer.output_length, _MOST_ANSWER_MEASURED)) for answer in answers]
+    with running_engine(pair) as engine:
+        rounds = [count for done in generate(engine, prompts, sampling, 4) for count in done.tokens_per_round]
     return sum(rounds) / max(len(rounds), 1)
 
 
@@ -139,8 +177,9 @@ def optimise(job: Job, ranks: Ranks | None = None) -> None:
     config = job.config
     folder = _candidate(job.output)
     ranks = ranks or Ranks()
-    student = Student(config, job.pair, read_drafter(folder), choose_device(job.pair.config), job.answers)
-    has_result = Trainer(config, student, job.checkpoint, ranks).run(job.answers, job.held_out)
+    device = choose_device(job.pair.config)
+    student = Student(config, job.pair, read_drafter(folder), device, job.answers, job.recording)
+    has_result = Trainer(config, student, job.checkpoint, ranks).run(job.conversations, job.held_out)
     if ranks.rank != 0 or not has_result:
         return
     if student.head:
@@ -160,7 +199,7 @@ def _judge(job: Job, before: float | None) -> str | None:
         return "training diverged"
     if not job.held_out:
         return None
-    after = _tokens_per_round(job, str(_candidate(job.output)))
+    after = tokens_per_round(job, str(_candidate(job.output)))
     change = f"{after:.2f} tokens a round" + ("" if before is None else f" after training and {before:.2f} before,")
     log.info("held out: %s with %d nodes", change, _EVALUATION_NODES)
     if before is not None and after < before:
@@ -178,12 +217,16 @@ def _publish(output: Path) -> None:
 
 def _gather(config: TrainConfig, pair: Pair, prompt_files: Sequence[Path], logs: Sequence[Path], output: Path) -> Job:
     """A group holds one prompt's answers, or one conversation's turns. It is held out whole or not at all."""
-    longest = min(config.max_model_len, pair.target.max_positions)
+    longest, longest_logged = (
+        min(config.max_model_len or default, pair.target.max_positions)
+        for default in (LONGEST_PROMPTED, LONGEST_CONVERSATION)
+    )
     prompts = distinct_prompts(config, prompt_files, longest)
-    groups = read_conversations(config.model, logs, longest)
+    groups = read_conversations(config.model, logs, longest_logged)
     if not prompts and not groups:
         raise ConfigError(
-            f"max_model_len is {longest}, and no prompt leaves room for an answer; raise it, or shorten them"
+            f"max_model_len is {longest if prompt_files else longest_logged}, and no prompt leaves room for an answer "
+            "of two tokens or more; raise it, or shorten them"
         )
     vocab_size = pair.target.stack.vocab_size
     for tokens in (*map(np.array, prompts), *(answer.tokens for group in groups for answer in group)):
@@ -207,7 +250,52 @@ def _gather(config: TrainConfig, pair: Pair, prompt_files: Sequence[Path], logs:
         if len(groups) < 2:
             raise ConfigError("there is only one prompt or conversation, and one must be held out; give more")
         split = max(split, min(len(groups) // 5, _FEW_HELD_OUT), 1)
-    return Job(config, pair, output, list(chain(*groups[split:])), list(chain(*groups[:split])))
+    return Job(config, pair, output, groups[split:], groups[:split])
+
+
+def _choose_recording(job: Job) -> Recording | None:
+    """None if the features are to be computed at each step."""
+    config = job.config
+    if config.features == "live":
+        return None
+    cards = card_sizes(job.pair.config)
+    is_needed = config.features == "recorded" or job.pair.config.tensor_parallel_size > 1
+    if not (
+        is_needed or (cards and target_bytes(job.pair) > _LARGE_TARGET * cards[0]) or any(map(is_long, job.answers))
+    ):
+        return None
+    spec = read_drafter(_candidate(job.output))
+    recording = Recording(job.output / "training" / "features", job.pair, taps_for(spec, job.pair), job.answers)
+    needed = recording.nbytes
+    if not (config.freeze_drafter or job.checkpoint.exists()):
+        drafter = DFlash(RandomWeights(torch.device("meta"), torch.float32), spec)
+        needed += _DISK_BYTES_A_WEIGHT * sum(weight.numel() for weight in drafter.parameters())
+    if needed <= (room := recording.room()):
+        return recording
+    problem = (
+        f"the features of {recording.tree.rows} tokens and the checkpoints need {needed / 2**30:.1f} GiB, "
+        f"and output {job.output} has room for {room / 2**30:.1f}"
+    )
+    if is_needed:
+        raise ConfigError(f"{problem}; choose an output on a larger disk, or give less to learn from")
+    log.warning("warning: %s, so the target runs again at each step, which is slower and takes more memory", problem)
+    return None
+
+
+def _resolve(config: TrainConfig) -> tuple[TrainConfig, Pair]:
+    """With the number of ranks settled."""
+    speculation = "tree" if config.drafter else "off"
+    pair = resolve(config.engine(speculation=speculation, drafter=config.drafter))
+    cards = card_sizes(pair.config)
+    ranks = config.tensor_parallel_size or fewest_ranks(pair, cards)
+    for name, count in (("tensor_parallel_size", ranks), ("workers", config.workers)):
+        if cards and count > len(cards):
+            raise ConfigError(f"{name} is {count} and this machine has {len(cards)} GPUs; lower it")
+    if ranks > 1:
+        log.info("the target is shared among %d ranks", ranks)
+        check_weights(pair)  # here, where a fault can be told and a download has no time limit
+    config = replace(config, tensor_parallel_size=ranks)
+    return config, pair.with_config(replace(pair.config, tensor_parallel_size=ranks))
 
 
 def train(
@@ -217,24 +305,30 @@ def train(
     output: Path,
     run: Callable[[Job], None] = optimise,
 ) -> None:
-    pair = resolve(config.engine(speculation="tree" if config.drafter else "off", drafter=config.drafter))
+    config, pair = _resolve(config)
     job = _gather(config, pair, prompt_files, logs, output.absolute())
-    tokens = sum(answer.output_length for answer in job.answers)
-    log.info("training on %d answer tokens; %d answers are held out", tokens, len(job.held_out))
+    tokens = sum(answer.output_length for answer in chain(*job.conversations))
+    log.info("training on %d answer tokens; %d answers are held out", tokens, sum(map(len, job.held_out)))
     if config.mask_token_id is None and not config.drafter:
-        _describe(config, pair, output, _unused_token(config, job.answers + job.held_out, pair.target.stack.vocab_size))
+        _describe(config, pair, output, _unused_token(config, job.answers, pair.target.stack.vocab_size))
+    job = job._replace(recording=_choose_recording(job))
     before = None
     if config.drafter:
-        before = _tokens_per_round(job, config.drafter)
+        before = tokens_per_round(job, config.drafter)
         log.info("held out: %.2f tokens a round with %d nodes before training", before, _EVALUATION_NODES)
     _free_memory()
+    if job.recording:
+        record(job.recording)
+        _free_memory()
     run(job)
     _free_memory()
     fault = _judge(job, before)
     if not fault:
         _publish(job.output)
+        shutil.rmtree(job.output / "training" / "features", ignore_errors=True)
     shutil.rmtree(_candidate(job.output))
-    job.checkpoint.unlink(missing_ok=True)
+    for file in (job.checkpoint, job.checkpoint.with_suffix(".partial")):
+        file.unlink(missing_ok=True)
     if fault:
         raise ConfigError(f"{fault}, so no drafter was written; lower learning_rate, or give more to learn from")
     log.info("wrote %s", job.output)

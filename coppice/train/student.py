@@ -1,12 +1,13 @@
 """What is being trained, and its loss on a batch."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from coppice_kernels import ops_for
+from coppice_kernels import ops_for, reference
 
 from ..devices import choose_dtype
 from ..errors import ConfigError
@@ -14,35 +15,63 @@ from ..models.decoder import Target
 from ..models.dflash import DFlash
 from ..models.drafter_spec import DrafterSpec, HeadSpec
 from ..models.heads import Evidence, ParentHead, Ranked, examples, find_evidence
+from ..models.layers import Norm
 from ..models.optimisers import make_optimisers
 from ..models.shards import Ranks
+from ..models.vocabulary import Vocabulary
 from ..models.weaver import Weaver
 from ..pair import Pair
 from ..weights.sources import RandomWeights
 from .answers import Answer
-from .blocks import Blocks, draft_blocks, make_blocks, tap
+from .blocks import Blocks, draft_blocks, make_blocks
 from .config import TrainConfig
 from .export import weaver_spec
+from .features import FeatureSource, LiveFeatures
+from .recording import Recording
 
 _LOGITS_AT_ONCE = 2**28
+_CONTEXT_ROWS_AT_ONCE = 8192
+_MOST_ACTIVATION_BYTES = 2**32  # of the answers whose blocks go through the drafter together
 _SCALING_TOKENS = 8192
 _FRESH_RATE = 3e-3
 _TUNING_RATE = 1e-4  # for weights that have been trained already
 
 
+def taps_for(spec: DrafterSpec, pair: Pair) -> tuple[int, ...]:
+    """A Weaver head also reads the target's last hidden state."""
+    return (*spec.taps, len(pair.target.stack.layers)) if spec.own_weaver else spec.taps
+
+
 class Student:
-    """A drafter, its head or both, beside the frozen target. `pair` has the drafter to start from, if there is one."""
+    """A drafter, its head or both. `pair` has the drafter to start from, if there is one.
+
+    With a `recording`, only the embedding and the output head of the target are loaded.
+    """
 
     def __init__(
-        self, config: TrainConfig, pair: Pair, spec: DrafterSpec, device: torch.device, sample: Sequence[Answer]
+        self,
+        config: TrainConfig,
+        pair: Pair,
+        spec: DrafterSpec,
+        device: torch.device,
+        sample: Sequence[Answer],
+        recording: Recording | None = None,
     ) -> None:
         self._config = config
         self.device = device
         self._dtype = choose_dtype(pair.config, device)
-        target = Target(pair.target_weights(device, self._dtype), pair.target, Ranks())
-        self._target = target
-        target.vocabulary.keep_outputs()
-        self._output = target.vocabulary.head_matrix()
+        target_weights = pair.target_weights(device, self._dtype)
+        self._features: FeatureSource
+        if recording:
+            self._vocabulary = Vocabulary.read(target_weights, pair.target, Ranks())
+            self._features = partial(recording.read, device)
+        else:
+            target = Target(target_weights, pair.target, Ranks())
+            self._vocabulary = target.vocabulary
+            self._features = LiveFeatures(target, taps_for(spec, pair))
+        self._vocabulary.keep_outputs()
+        self._output, _ = self._vocabulary.output_rows()
+        self._width = len(spec.taps) * spec.stack.hidden_size  # of the features that the drafter reads
         self._frozen = config.freeze_drafter
         fresh = RandomWeights(device, torch.float32)
         dtype = self._dtype if self._frozen else torch.float32
@@ -71,11 +100,14 @@ class Student:
         self.tap_scale = torch.ones(1, device=device, dtype=self._dtype)
         if not self._frozen:
             few = 1 + int(np.searchsorted(np.cumsum([len(answer.tokens) for answer in sample]), _SCALING_TOKENS))
-            self.tap_scale = tap(target, sample[:few], spec.taps).float().abs().mean(0).clamp(min=1e-6).to(self._dtype)
+            tapped = self._features(sample[:few]).tapped[-2 * _SCALING_TOKENS :, : self._width]
+            self.tap_scale = tapped.abs().mean(0, dtype=torch.float32).clamp(min=1e-6).to(self._dtype)
             if pair.drafter:
                 drafter.fc.matrix().mul_(self.tap_scale)
             else:
-                drafter.stack.norm.weight.copy_(target.stack.norm.weight)  # the frozen head expects this scale
+                stack = pair.target.stack
+                last_norm = Norm(target_weights, "model.norm", stack.hidden_size, stack.eps, stack.norm_offset)
+                drafter.stack.norm.weight.copy_(last_norm.weight)  # the frozen head expects this scale
         self.learning = nn.ModuleList()
         if not self._frozen:
             self.learning.append(drafter)
@@ -96,38 +128,75 @@ class Student:
     def losses(self, answers: Sequence[Answer], anchors: np.ndarray, total_weight: float) -> Tensor:
         """These sequences' part of the drafter's loss and of the head's, and the drafts that chains would get accepted.
 
-        With gradients on, it also back-propagates.
+        With gradients on, it also back-propagates. The context's keys and values are computed once for all, and
+        gather their gradient from a few answers at a time. Only then are they computed again, to pass it on. So no
+        activations are kept for a long context.
         """
+        tapped, rows = self._features(answers)
+        last_states = tapped[:, self._width :]
+        pieces = tapped[:, : self._width].div_(self.tap_scale).split(_CONTEXT_ROWS_AT_ONCE)
+        with torch.no_grad():
+            context = [torch.cat(layer) for layer in zip(*map(self._context, pieces), strict=True)]
+        trains_context = torch.is_grad_enabled() and not self._frozen
+        for layer in context:
+            layer.requires_grad_(trains_context)
+        count = self._answers_at_once(max(map(len, rows)), anchors.shape[1])
+        losses = torch.zeros(3, device=self.device)
+        for first in range(0, len(answers), count):
+            some = slice(first, first + count)
+            blocks = make_blocks(answers[some], anchors[some], self.drafter.spec, self.device, rows[some])
+            losses += self._block_losses(context, last_states, blocks, total_weight)
+        if trains_context:
+            gradients = [layer.grad.split(_CONTEXT_ROWS_AT_ONCE) for layer in context if layer.grad is not None]
+            for piece, *gradient in zip(pieces, *gradients, strict=True):
+                torch.autograd.backward(self._context(piece), gradient)
+        return losses
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, self._dtype, enabled=self._dtype != torch.float32)
+
+    def _context(self, tapped: Tensor) -> list[Tensor]:
+        with self._autocast():
+            return self.drafter.context(reference, tapped)
+
+    def _answers_at_once(self, length: int, anchors: int) -> int:
+        """From a rough count of the bytes that the backward pass keeps, for the blocks and for the keys they read."""
         spec = self.drafter.spec
-        blocks = make_blocks(answers, anchors, spec, self.device)
-        last_layer = (len(self._target.stack.layers),) if self.weaver else ()
-        tapped = tap(self._target, answers, spec.taps + last_layer)
-        width = len(spec.taps) * spec.stack.hidden_size
-        with torch.autocast(self.device.type, self._dtype, enabled=self._dtype != torch.float32):
-            hidden = draft_blocks(self.drafter, self._target, tapped[:, :width] / self.tap_scale, blocks)
+        stack = spec.stack
+        attention = stack.attention
+        rows = anchors * spec.block_size
+        in_a_layer = rows * (8 * stack.mlp_size + 24 * stack.hidden_size)
+        in_a_layer += length * 12 * attention.kv_heads * attention.head_dim
+        biases = 4 * length * rows * attention.heads // attention.kv_heads
+        return max(_MOST_ACTIVATION_BYTES // (len(stack.layers) * in_a_layer + biases), 1)
+
+    def _block_losses(self, context: list[Tensor], last_states: Tensor, blocks: Blocks, total_weight: float) -> Tensor:
+        spec = self.drafter.spec
+        with self._autocast():
+            hidden = draft_blocks(self.drafter, self._vocabulary, context, blocks)
             weights = torch.where(blocks.labels >= 0, self._weights, 0)
             loss, guesses, evidence = self._through_output(hidden, blocks, weights / total_weight, spec.head)
             head_weights = weights.sqrt() / total_weight
             head_loss = torch.zeros_like(loss)
             if self.head and evidence:
                 questions, truths, reached = examples(hidden, evidence, blocks.history.anchors, blocks.labels)
-                each, guesses = self.head.losses(self._target.vocabulary, questions, truths)
+                each, guesses = self.head.losses(self._vocabulary, questions, truths)
                 head_loss = (each * reached * head_weights).sum()
             elif self.weaver:
-                corrected = hidden + self._corrections(self.weaver, hidden, tapped[:, width:], blocks)
+                corrected = hidden + self._corrections(self.weaver, hidden, last_states, blocks)
                 head_loss, guesses, _ = self._through_output(corrected, blocks, head_weights, None)
         if torch.is_grad_enabled():
             (loss + head_loss).backward()
         return torch.stack([loss, head_loss, (guesses == blocks.labels).cumprod(1).sum().float()]).detach()
 
     def _corrections(self, weaver: Weaver, hidden: Tensor, last_states: Tensor, blocks: Blocks) -> Tensor:
-        """Along each block's true path. `last_states` are the target's, for every packed token."""
+        """Along each block's true path. `last_states` are the target's, for every row of the features."""
         before_anchors = blocks.rows.gather(1, blocks.positions[..., 0].long() - 1).flatten()
         path = torch.cat([blocks.history.anchors[:, None], blocks.labels[:, :-1].clamp(min=0)], dim=1)
         depths = torch.arange(path.shape[1], device=self.device)
         return weaver(
             weaver.prefix(last_states[before_anchors], hidden),
-            self._target.vocabulary.embed(path),
+            self._vocabulary.embed(path),
             depths.expand_as(path),
             (depths[:, None] >= depths)[None],
         )

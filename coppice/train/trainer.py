@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ..errors import ConfigError
 from ..models.shards import Ranks
 from .answers import Answer
+from .batches import Pool
 from .config import TrainConfig
 from .history import History
 from .student import Student
@@ -26,28 +26,6 @@ _MOST_STEPS_BETWEEN_CHECKS = 25
 log = logging.getLogger(__name__)
 
 
-class _Pool:
-    """Answers are drawn in proportion to their length, and give one anchor from each equal stretch."""
-
-    def __init__(self, answers: Sequence[Answer]) -> None:
-        self._answers = answers
-        # Any token of an answer but its last can be an anchor.
-        self._choices = np.array([answer.output_length - 1 for answer in answers])
-        self._ends = self._choices.cumsum()
-
-    def __len__(self) -> int:
-        return len(self._answers)
-
-    def draw(self, config: TrainConfig, step: int) -> tuple[list[Answer], np.ndarray]:
-        random = np.random.default_rng([config.seed, step])
-        picked = np.searchsorted(self._ends, random.integers(self._ends[-1], size=config.batch_size), side="right")
-        batch = [self._answers[i] for i in picked]
-        spread = (np.arange(config.anchors) + random.random((len(batch), config.anchors))) / config.anchors
-        starts = np.array([[answer.prompt_length] for answer in batch])
-        anchors = starts + (spread * self._choices[picked, None]).astype(int)
-        return batch, anchors
-
-
 class Trainer:
     def __init__(self, config: TrainConfig, student: Student, checkpoint: Path, ranks: Ranks) -> None:
         self._config = config
@@ -57,7 +35,7 @@ class Trainer:
         self._optimisers = student.optimisers()
         self.step = 0
         self._seconds = 0.0
-        self._tokens = 0
+        self.tokens = 0  # of context, since this process began
         self.history = History()
         self._best: dict[str, Tensor] = {}  # the weights at `history.best_step`, in rank 0's host memory
         if checkpoint.exists():
@@ -97,30 +75,33 @@ class Trainer:
         torch.save(state, self._path.with_suffix(".partial"))
         self._path.with_suffix(".partial").replace(self._path)
 
-    def _losses(self, pool: _Pool, step: int) -> Tensor:
-        """This rank's part of `Student.losses`, in as many passes as `accumulate` says."""
-        batch, anchors = pool.draw(self._config, step)
-        total = self._student.total_weight(batch, anchors)
+    def _losses(self, pool: Pool, step: int) -> Tensor:
+        """This rank's part of `Student.losses`."""
+        batch = pool.draw(step)
+        total = self._student.total_weight(batch.answers, batch.anchors)
         parts = self._ranks.size * self._config.accumulate
-        is_training = torch.is_grad_enabled()  # held-out batches do not count towards the speed
-        if is_training:
-            self._tokens += sum(len(answer.tokens) for answer in batch)
-        mine = range(self._ranks.rank, parts, self._ranks.size)
-        return torch.stack([self._student.losses(batch[i::parts], anchors[i::parts], total) for i in mine]).sum(0)
+        if torch.is_grad_enabled():  # held-out batches do not count towards the speed
+            self.tokens += sum(max(len(batch.answers[i].tokens) for i in draw) for draw in batch.draws)
+        losses = torch.zeros(3, device=self._student.device)
+        for part in range(self._ranks.rank, parts, self._ranks.size):
+            for numbers in batch.passes(part, parts):
+                losses += self._student.losses([batch.answers[i] for i in numbers], batch.anchors[numbers], total)
+        return losses
 
     def _progress(self) -> float:
         """From 0 to 1, by steps or by time, whichever is further on."""
         minutes = self._config.max_minutes
         return max(self.step / self._config.steps, self._seconds / 60 / minutes if minutes else 0)
 
-    def _take_step(self, pool: _Pool) -> Tensor | None:
+    def _take_step(self, pool: Pool) -> Tensor | None:
         """None if the weights have diverged."""
         losses = self._losses(pool, self.step)
         progress = self._progress()
         self.step += 1
         parameters = list(self._student.learning.parameters())
         for parameter in parameters:
-            assert parameter.grad is not None
+            if parameter.grad is None:  # a batch of a few long conversations had none for this rank
+                parameter.grad = torch.zeros_like(parameter)
             self._ranks.sum(parameter.grad)
         if not torch.nn.utils.clip_grad_norm_(parameters, 1.0).isfinite():
             return None
@@ -142,18 +123,17 @@ class Trainer:
         drafter, head, _ = losses.tolist()
         return f"loss {drafter:.3f}" + (f" (head {head:.3f})" if self._student.has_head else "")
 
-    def _report(self, losses: list[Tensor], seconds: float) -> None:
+    def _report(self, losses: list[Tensor], tokens_per_second: float) -> None:
         done = min(self._progress(), 1)
         left = timedelta(seconds=round(self._seconds * (1 - done) / done))
         text = f"step {self.step} ({done:.0%}, at most {left} left): "
-        text += f"{self._describe(self._ranks.sum(torch.stack(losses).mean(0)))}, {self._tokens / seconds:.0f} tokens/s"
+        text += f"{self._describe(self._ranks.sum(torch.stack(losses).mean(0)))}, {tokens_per_second:.0f} tokens/s"
         if self._student.device.type == "cuda":
             text += f", peak {torch.cuda.max_memory_reserved() / 2**30:.1f} GiB"
         self._say(text)
-        self._tokens = 0
 
     @torch.no_grad()
-    def _check(self, unseen: _Pool) -> None:
+    def _check(self, unseen: Pool) -> None:
         """Score the same held-out blocks as ever, and keep the weights if they are the best so far."""
         config = self._config
         batches = range(max(-(-min(_HELD_OUT_SEQUENCES, len(unseen)) // config.batch_size), 2))
@@ -166,20 +146,21 @@ class Trainer:
             self._best = {name: t.to("cpu", copy=True) for name, t in self._student.learning.state_dict().items()}
         self._say(f"step {self.step}, held out: {self._describe(losses)}, {tokens:.2f} tokens a round as a chain")
 
-    def run(self, answers: Sequence[Answer], held_out: Sequence[Answer]) -> bool:
+    def run(self, conversations: Sequence[Sequence[Answer]], held_out: Sequence[Sequence[Answer]]) -> bool:
         """Train until the schedule ends or held-out results stall, and leave rank 0's student at its best step.
 
         Returns False if it diverged with no such step.
         """
         config = self._config
-        pool = _Pool(answers)
-        unseen = _Pool(held_out) if held_out else None
+        pool = Pool(conversations, config)
+        unseen = Pool(held_out, config) if held_out else None
         if unseen and not self.step:
             self._check(unseen)
         between_checks = min(max(config.steps // 10, 1), _MOST_STEPS_BETWEEN_CHECKS)
         losses = []
         began = time.monotonic() - self._seconds
         reported = self._seconds
+        reported_tokens = 0
         saved = self._seconds
         while self._progress() < 1:
             if self.history.has_stalled(config.patience):
@@ -194,7 +175,8 @@ class Trainer:
                 self._seconds = self._ranks.broadcast(torch.tensor(self._seconds, device=self._student.device)).item()
             is_last = self._progress() >= 1
             if is_last or self._seconds - reported > _REPORT_SECONDS:
-                self._report(losses, self._seconds - reported)
+                self._report(losses, (self.tokens - reported_tokens) / (self._seconds - reported))
+                reported_tokens = self.tokens
                 reported = self._seconds
                 losses = []
             if unseen and (is_last or self.step % between_checks == 0):

@@ -37,8 +37,9 @@ from coppice.models.weaver import ATTENTION_BACKENDS
 from coppice.pair import Pair, resolve
 from coppice.speculation import Speculation
 from coppice.train.answers import Answer, answer_prompts
-from coppice.train.blocks import BlockBatch, tap
+from coppice.train.blocks import BlockBatch
 from coppice.train.config import TrainConfig
+from coppice.train.features import tap
 from coppice.weights.sources import RandomWeights
 from coppice.workers.group import Workers
 from coppice_kernels import reference

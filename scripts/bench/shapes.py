@@ -15,7 +15,6 @@
     shard      one of two ranks with the drafter
     turns      the next turn of a 32k conversation, against the first
     capped     the int4 27B with 64k of context, under a cap of 46 GiB
-    training   steps on the int4 27B with 3,072 tokens and 512 anchors, under 76 GiB, or 45 for a head alone
 
 Most lines printed are one run of what `coppice bench rounds` measures. With --as-sm86, a Hopper GPU runs the kernels
 that an RTX A6000 gets.
@@ -37,15 +36,8 @@ import torch
 from coppice import Engine, EngineConfig, SamplingParams, generate
 from coppice.bench.probes import read_bandwidth
 from coppice.bench.rounds import RoundsConfig, measure
-from coppice.models.drafter_spec import read_drafter
-from coppice.models.shards import Ranks
-from coppice.pair import resolve
-from coppice.train.answers import Answer
-from coppice.train.config import TrainConfig
-from coppice.train.student import Student
-from coppice.train.trainer import Trainer
 from scripts.bench.give_tokenizer import give_tokenizer
-from scripts.bench.harness import SHAPES, Parser, free_memory, report, shapes
+from scripts.bench.harness import Parser, free_memory, report, shapes
 
 ITEM = {
     "type": "object",
@@ -173,35 +165,11 @@ def learning(**common: Any) -> dict[str, Any]:
     return {"steps": len(steps), **times, "heads": engine.counts()["learning_heads"]}
 
 
-def _train(engine: EngineConfig, cap_gib: int, frozen: bool) -> dict[str, Any]:
-    free_memory()
-    torch.cuda.reset_peak_memory_stats()
-    torch.cuda.set_per_process_memory_fraction(cap_gib * 2**30 / torch.cuda.mem_get_info()[1])
-    answers = [Answer(np.random.default_rng(0).integers(200_000, size=3072), 512)]
-    config = TrainConfig(drafter=engine.drafter, freeze_drafter=frozen, batch_size=1, anchors=512)
-    student = Student(
-        config, resolve(engine), read_drafter(Path(f"{engine.drafter}-head")), torch.device("cuda"), answers
-    )
-    for steps in (1, 4):  # the first compiles
-        began = time.perf_counter()
-        Trainer(replace(config, steps=steps), student, SHAPES / "no-checkpoint", Ranks()).run(answers, [])
-        torch.cuda.synchronize()
-    speed, peak = steps * 3072 / (time.perf_counter() - began), torch.cuda.max_memory_reserved() / 2**30
-    torch.cuda.set_per_process_memory_fraction(1.0)
-    return {"tokens_per_second": round(speed), "peak_reserved_gib": round(peak, 1)}
-
-
-def training(**common: Any) -> dict[str, Any]:
-    engine = shapes("qwen3.6-27b-int4", **common)
-    return {"drafter and head": _train(engine, 76, frozen=False), "head alone": _train(engine, 45, frozen=True)}
-
-
 def main() -> None:
     others: dict[str, Callable[..., dict[str, Any]]] = {
         "turns": turns,
         "learning": learning,
         "capped": capped,
-        "training": training,
     }
     parser = Parser(__doc__)
     rounds = (

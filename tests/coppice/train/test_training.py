@@ -5,11 +5,13 @@ import re
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 from fastapi.testclient import TestClient
 from safetensors.torch import load_file
+from transformers import AutoConfig, Qwen3Model
 
 from coppice import Request, SamplingParams, generate
 from coppice.cli import main
@@ -17,9 +19,10 @@ from coppice.config import ServerConfig
 from coppice.models.drafter_spec import read_drafter
 from coppice.text.conversation_log import ConversationLog
 from coppice.text.tokenizer import Tokenizer
-from coppice.train import trainer
+from coppice.train import recording, run, student, trainer
 from coppice.train.conversations import read_conversations
 from coppice.train.history import History
+from coppice.train.recording import Recording
 from serve_app.http.api import create_app
 from tests.checkpoints import PARITY, ROOT, SMOL, greedy, random_prompt
 from tests.parity import write_prompts
@@ -141,6 +144,55 @@ def test_a_killed_run_resumes_to_the_same_weights(command, tmp_path, monkeypatch
     torch.testing.assert_close(weights(tmp_path / "parts"), weights(tmp_path / "whole"), atol=2e-3, rtol=0)
 
 
+@pytest.mark.parametrize(
+    ("owner", "name", "call"),
+    [(Recording, "known_rows", 5), (torch, "save", 3), (run, "write_weights", 2), (run, "_publish", 1)],
+)
+def test_a_kill_in_any_phase_repeats_at_most_one_step(command, tmp_path, monkeypatch, owner, name, call):
+    flags = "--steps 4 --checkpoint-minutes 1e-9 --max-tokens 6 --device cpu"
+    assert main(command("whole", f"{flags} --features live")) == 0
+    original, take_step, calls, steps = getattr(owner, name), trainer.Trainer._take_step, [], []
+
+    def dying(*arguments):
+        calls.append(name)
+        if len(calls) != call:
+            return original(*arguments)
+        if name == "save":
+            arguments[1].write_bytes(b"half a checkpoint")
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(owner, name, dying)
+    monkeypatch.setattr(trainer.Trainer, "_take_step", lambda self, pool: steps.append(1) or take_step(self, pool))
+    monkeypatch.setattr(student, "Target", lambda *_: pytest.fail("the target was loaded for the steps"))
+    assert [main(command("parts", f"{flags} --features recorded")) for _ in range(2)] == [130, 0]
+    assert len(steps) == 4 + (name == "save")
+    torch.testing.assert_close(weights(tmp_path / "parts"), weights(tmp_path / "whole"), atol=2e-3, rtol=0.01)
+    assert [path.name for path in (tmp_path / "parts/training").iterdir()] == ["answers-0.safetensors"]
+
+
+def test_features_that_the_disk_cannot_hold_are_refused_or_computed_live(command, monkeypatch, capsys, caplog):
+    monkeypatch.setattr(recording.shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    assert main(command("out", "--features recorded")) == 2 and "on a larger disk" in capsys.readouterr().err
+    assert main(command("out", "--features live --tensor-parallel-size 2")) == 2
+    assert "leave features out" in capsys.readouterr().err
+    monkeypatch.setattr(run, "is_long", lambda _: True)
+    assert main(command("out", "--steps 1")) == 0 and "the target runs again at each step" in caplog.text
+
+
+@pytest.mark.parametrize("flags", ["", "--sliding-window 8"])
+def test_a_drafter_with_no_head_is_what_vllm_builds(command, tmp_path, flags):
+    """vLLM reads a Qwen3Config, makes Qwen3's layers with `fc` and `hidden_norm`, and refuses any other tensor."""
+    assert main(command("out", f"--layers 2 --taps 0,3 --steps 1 --max-tokens 4 --head none {flags}")) == 0
+    config = AutoConfig.from_pretrained(tmp_path / "out")
+    assert config.architectures == ["DFlashDraftModel"] and config.sliding_window == (8 if flags else None)
+    assert config.dflash_config["target_layer_ids"] == [0, 3] and "mask_token_id" in config.dflash_config
+    assert config.rope_parameters["rope_theta"] == read_drafter(tmp_path / "out").stack.attention.rope["rope_theta"]
+    hidden = config.hidden_size
+    wanted = {name: t.shape for name, t in Qwen3Model(config).state_dict().items() if "embed_tokens" not in name}
+    wanted |= {"fc.weight": (hidden, 2 * hidden), "hidden_norm.weight": (hidden,)}
+    assert {name: tensor.shape for name, tensor in load_file(tmp_path / "out/model.safetensors").items()} == wanted
+
+
 @pytest.fixture
 def tune(tmp_path):
     """Goes on from a trained drafter that has a head, on a log of its target's answers."""
@@ -205,11 +257,20 @@ def test_a_new_drafter_can_have_sliding_layers(hybrid, command, tmp_path, capsys
 
 
 @pytest.mark.slow
+def test_a_target_on_two_ranks_answers_records_and_measures_as_one_does(hybrid, command, tmp_path, caplog):
+    flags = f"--drafter {hybrid.drafter} --steps 2 --learning-rate 1e-4 --max-tokens 8 --device cpu"
+    assert main(command("one", flags)) == main(command("two", f"{flags} --tensor-parallel-size 2")) == 0
+    torch.testing.assert_close(weights(tmp_path / "two"), weights(tmp_path / "one"), atol=1e-4, rtol=0.01)
+    one, two = re.findall(r"step 0, held out: .*", caplog.text)
+    assert one == two and "recording features" in caplog.text
+
+
+@pytest.mark.slow
 def test_two_ray_train_workers_match_one(command, tmp_path):
     flags = "--steps 4 --device cpu"
     assert main(command("one", f"{flags} --accumulate 2")) == main(command("half", f"{flags} --batch-size 2")) == 0
     done = subprocess.run(
-        [sys.executable, "-m", "coppice", *command("two", f"{flags} --workers 2")],
+        [sys.executable, "-m", "coppice", *command("two", f"{flags} --workers 2 --features recorded")],
         capture_output=True,
         text=True,
         cwd=ROOT,

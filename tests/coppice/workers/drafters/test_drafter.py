@@ -13,7 +13,8 @@ from coppice.models.drafter_spec import parse_drafter, read_drafter
 from coppice.models.shards import Ranks
 from coppice.pair import resolve
 from coppice.train.answers import Answer
-from coppice.train.blocks import draft_blocks, make_blocks, tap
+from coppice.train.blocks import draft_blocks, make_blocks
+from coppice.train.features import tap
 from coppice.weights.config_file import ConfigFile
 from coppice.workers.group import Workers
 from coppice_kernels import reference
@@ -61,7 +62,8 @@ def test_serving_and_training_match_an_explicit_mask(hybrid, tmp_path, variant, 
     drafter = DFlash(pair.drafter_weights(device, torch.float32), pair.drafter)
     answers = [Answer(np.array(random_prompt(20)), 1), Answer(np.array(text + random_prompt(7)), 1)]
     blocks = make_blocks(answers, np.array([[2, 9], [len(text) - 1, len(text) - 3]]), pair.drafter, device)
-    hidden = draft_blocks(drafter, target, tap(target, answers, pair.taps), blocks).unflatten(0, (2, 2))
+    context = drafter.context(reference, tap(target, answers, pair.taps))
+    hidden = draft_blocks(drafter, target.vocabulary, context, blocks).unflatten(0, (2, 2))
     torch.testing.assert_close(target.vocabulary.logits(reference, hidden[1, 0]).cpu(), wanted, atol=2e-4, rtol=0)
     assert blocks.labels[2].tolist() == random_prompt(7) + [-1] * 8
 

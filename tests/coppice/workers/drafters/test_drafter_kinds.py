@@ -14,7 +14,8 @@ from coppice.models.shards import Ranks
 from coppice.pair import check_weights, resolve
 from coppice.steps.plan import StepPlan
 from coppice.train.answers import Answer
-from coppice.train.blocks import draft_blocks, make_blocks, tap
+from coppice.train.blocks import draft_blocks, make_blocks
+from coppice.train.features import tap
 from coppice.workers.group import Workers
 from coppice_kernels import reference
 from tests.checkpoints import DEVICE, greedy, random_prompt, save_drafter
@@ -116,7 +117,8 @@ def test_our_head_scores_in_serving_as_in_training(hybrid, tmp_path):
     target = Target(pair.target_weights(device, torch.float32), pair.target, Ranks())
     answers = [Answer(np.array(text + random_prompt(20)), 1, 0.7, 5)]  # what follows the anchor must not be seen
     blocks = make_blocks(answers, np.array([[len(text) - 1]]), pair.drafter, device)
-    hidden = draft_blocks(drafter.sources[0].model, target, tap(target, answers, pair.taps), blocks)
+    model = drafter.sources[0].model
+    hidden = draft_blocks(model, target.vocabulary, model.context(reference, tap(target, answers, pair.taps)), blocks)
     logits = target.vocabulary.logits(reference, hidden[0])[None]
     history, best = blocks.history, Ranked.of(reference, logits, 32)
     copy = reference.find_copy(history, 15)
