@@ -112,7 +112,7 @@ class Trainer:
         for optimiser in self._optimisers:
             optimiser.param_groups[0]["lr"] = rate
             optimiser.step()
-            optimiser.zero_grad()
+            optimiser.zero_grad(set_to_none=False)  # made anew, they would split the blocks that features need
         return losses
 
     def _say(self, text: str) -> None:

@@ -83,6 +83,5 @@ def test_a_worker_trains_the_whole_drafter_on_the_longest_conversation_in_44_gib
         momenta = [torch.zeros_like(weight) for weight in weights]
         student.losses(answers, anchors, 1.0)
     assert all(weight.grad is not None for weight in weights)
-    print(peak.most / GIB)
     assert 3 * sum(momentum.nbytes for momentum in momenta) > 19 * GIB
-    assert 28 * GIB < peak.most < 41 * GIB  # the rest is for the allocator's gaps
+    assert 28 * GIB < peak.most < 38 * GIB  # the rest is for the allocator's gaps
