@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import ray
+import torch
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from coppice.link.trial import Ask, Link, LinkError, advice, connect
@@ -16,6 +17,7 @@ from coppice.steps.moves import all_restored
 from coppice.steps.plan import StepPlan
 from coppice.steps.reports import Learning
 from coppice.steps.results import PendingResult
+from coppice.workers.drafters.formats import Tokens, in_format, needs_int8
 from coppice.workers.memory import size_cache
 from coppice.workers.offload.storage import Storage, prepare_tiers
 
@@ -64,6 +66,9 @@ class RayExecutor:
                 wait_for_all(self._join(), "joining the other ranks", config.step_timeout)
             log.info("loading the weights")
             self._on_all("load", pair)
+            if needs_int8(pair, torch.device("cuda" if self.on_gpu else "cpu"), self._compare_formats):
+                self._on_drafter("use_int8")
+                self.pair = in_format(pair, "int8")
             if self._actors.drafter:  # before the cache is sized, which thus counts the mailboxes' memory
                 self._connect(share_gpu=self._places["drafter"]["gpu_ids"] == self._places[rank_name(0)]["gpu_ids"])
             self.size = size_cache(pair, [report for reports in self._on_all("memory") for report in reports])
@@ -124,6 +129,19 @@ class RayExecutor:
             raise LinkError(str(error.cause).splitlines()[0]) from None
         except ray.exceptions.RayActorError:
             raise LinkError("a rank crashed") from None
+
+    def _on_drafter(self, method: str, *arguments: Any) -> Any:
+        """Or on the rank that holds the drafter's worker."""
+        name = "drafter" if self._actors.drafter else rank_name(0)
+        return wait_for_all(
+            {name: getattr(self._actors.by_name()[name], method).remote(*arguments)}, f"`{method}`", None
+        )[0]
+
+    def _compare_formats(self) -> Tokens:
+        log.info("comparing the drafter in int4 with the exact one, once for this pair")
+        calls = {rank_name(i): rank.sample_answers.remote() for i, rank in enumerate(self._actors.ranks)}
+        answers, *_ = wait_for_all(calls, "answering sample prompts", self._start_seconds)
+        return self._on_drafter("compare_formats", answers)
 
     def _connect(self, share_gpu: bool) -> None:
         """Give rank 0 and the drafter a mailbox each way: on their GPU if that can be, and else in host memory."""

@@ -20,8 +20,10 @@ from coppice.steps.plan import StepPlan
 from coppice.steps.reports import CacheSize, Learning, MemoryReport
 from coppice.steps.results import PendingResult, StepResult
 from coppice.workers import constraints
+from coppice.workers.drafters.formats import Tokens
 from coppice.workers.group import Workers, load_drafter
 from coppice.workers.kernel_check import check_once
+from coppice.workers.sample_answers import SampleAnswer, sample_answers
 from coppice_kernels import ops_for
 from coppice_kernels.layouts import TREE
 
@@ -123,6 +125,18 @@ class TargetActor(_Shell):
     def learn(self) -> Learning:
         return self._workers.learn()
 
+    def sample_answers(self) -> list[SampleAnswer]:
+        answers = sample_answers(self._workers.target)
+        return answers if self._member.ranks.rank == 0 else []
+
+    def compare_formats(self, answers: list[SampleAnswer]) -> Tokens:
+        assert self._workers.drafter
+        return self._workers.drafter.compare_formats(answers)
+
+    def use_int8(self) -> None:
+        assert self._workers.drafter
+        self._workers.drafter.use_int8()
+
     def mailbox_words(self) -> tuple[int, int]:
         """The sizes of the mailboxes for features and for trees. Each holds the largest step's."""
         target = self._workers.target
@@ -167,6 +181,12 @@ class DrafterActor(_Shell):
 
     def learn(self) -> Learning:
         return self._worker.learn()
+
+    def compare_formats(self, answers: list[SampleAnswer]) -> Tokens:
+        return self._worker.compare_formats(answers)
+
+    def use_int8(self) -> None:
+        self._worker.use_int8()
 
     def draft(self, plan: StepPlan, *verified: Ticket) -> Ticket:
         """Queue the absorbing of earlier steps' features, and then the draft. The ticket is for the tree, if any."""

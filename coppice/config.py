@@ -64,7 +64,9 @@ class EngineConfig(Settings):
     dtype: str = setting("auto", _DTYPES, "auto is bfloat16 on a GPU and float32 on CPU")
     quantization: str | None = setting(None, one_of("fp8"), "quantise an unquantised target and drafter as they load")
     drafter_quantization: str | None = setting(
-        None, one_of("int4", "fp8", "none"), "by default as quantization, or else int4 on a GPU, but for float32"
+        None,
+        one_of("int4", "int8", "fp8", "none"),
+        "by default as quantization, or on a GPU int4 unless that costs tokens",
     )
     pack_weights: bool = setting(True, SWITCH, "on a GPU, hold bfloat16 weights in 12 bits each, with no loss")
     kv_cache_dtype: str = setting(

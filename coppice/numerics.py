@@ -58,7 +58,7 @@ class Numerics:
         return self.pack_weights and device.type != "cpu" and dtype == torch.bfloat16
 
     def drafter_format(self, device: torch.device, dtype: torch.dtype) -> str:
-        """What a serving drafter is quantised to: int4, fp8 or none."""
+        """What a serving drafter is quantised to: int4, int8, fp8 or none."""
         exact_by_default = device.type == "cpu" or dtype == torch.float32
         return self.drafter_quantization or ("none" if exact_by_default else "int4")
 

@@ -13,7 +13,7 @@ import torch
 from ..engine.engine import USELESS_BELOW
 from ..errors import ConfigError
 from ..models.dflash import DFlash
-from ..models.drafter_spec import DrafterSpec, parse_drafter, read_drafter
+from ..models.drafter_spec import DrafterSpec, parse_drafter, read_drafter, within_window
 from ..pair import Pair
 from ..text.tokenizer import Tokenizer
 from ..train.export import head_fields
@@ -31,6 +31,8 @@ from .search import Search, Taps, near_taps
 
 _META = torch.device("meta")
 _NAMES = {"taps": "target_layer_ids", "rotation": "rope_theta", "sliding": "layer_types", "window": "sliding_window"}
+_WINDOWS = (256, 512, 1024, 2048, 4096)
+_LONG_SAMPLES = 4  # the probe's long answer has this many that share no block
 log = logging.getLogger(__name__)
 
 
@@ -169,6 +171,29 @@ def _check_causality(probe: Probe, config: ConfigFile, output: Path | None) -> F
     return _correction("is_causal", text, output)
 
 
+def _check_window(probe: Probe, spec: DrafterSpec, given: int | None) -> Finding:
+    """`spec` is the drafter's own, and `given` is the setting."""
+    length = probe.long_answer.prompt_length
+    windows = [None, *(window for window in _WINDOWS if window < length)]
+
+    def losses(window: int | None, sample: int) -> torch.Tensor:
+        return probe.losses(within_window(spec, window) if window else spec, sample, long=True)
+
+    def named(window: int | None) -> str:
+        return f"a window of {window}" if window else "no window"
+
+    race = Race[int | None](losses, _LONG_SAMPLES)
+    best = race.best(given, windows)
+    after = f"after {length:,} tokens of context"
+    if best == given:
+        return Finding("ok", "drafter_window", f"{after}, no other choice is clearly better than {named(given)}")
+    fix = f"set drafter_window to {best}" if best else "leave drafter_window out"
+    lead = _behind(race.lead(best, given))
+    return Finding(
+        "warning", "drafter_window", f"{after}, {named(best)} does better than {named(given)} ({lead}); {fix}"
+    )
+
+
 def check_drafter(pair: Pair, prompts: Sequence[list[int]], output: Path | None) -> Iterator[Finding]:
     """For a drafter that has a config."""
     spec = pair.drafter
@@ -183,8 +208,9 @@ def check_drafter(pair: Pair, prompts: Sequence[list[int]], output: Path | None)
         return
     config = ConfigFile(folder / "config.json")
     yield _check_taps(probe, config, output)
-    if any(layer.window for layer in spec.stack.layers):
+    if any(layer.window for layer in parse_drafter(config).stack.layers):
         yield _check_causality(probe, config, output)
+    yield _check_window(probe, parse_drafter(config), pair.config.drafter_window)
     advice = "to search for a whole new config, give its .safetensors file as --drafter, with --write"
     yield _acceptance(probe.tokens_per_round(parse_drafter(config)), advice)
     if output:

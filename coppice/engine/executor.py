@@ -6,9 +6,11 @@ from ..pair import Pair
 from ..steps.plan import StepPlan
 from ..steps.reports import CacheSize, Learning
 from ..steps.results import PendingResult
+from ..workers.drafters.formats import needs_int8
 from ..workers.group import Workers
 from ..workers.memory import size_cache
 from ..workers.offload.storage import Storage
+from ..workers.sample_answers import sample_answers
 
 
 class Executor(Protocol):
@@ -40,6 +42,9 @@ class LocalExecutor:
         self.pair = workers.target.pair
         self.on_gpu = workers.target.device.type == "cuda"
         self.lookahead = 1 if self.on_gpu else 0  # a CPU has finished a step by the time `submit` returns
+        drafter, target = workers.drafter, workers.target
+        if drafter and needs_int8(self.pair, target.device, lambda: drafter.compare_formats(sample_answers(target))):
+            drafter.use_int8()
         self.size = size_cache(self.pair, workers.memory())
         workers.allocate(self.size)
         self.storage = Storage(self.pair.config, workers.shards())

@@ -78,10 +78,10 @@ def to_int8_rows(matrix: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def quantise(format: str, name: str, matrix: Tensor) -> Codes:
-    """To fp8, or for a drafter to int4. Only its MLPs take that: they hold five sixths of its layers' weights.
+    """To fp8, or for a drafter to int8 or int4. Only its MLPs take int4: they hold five sixths of its layers' weights.
 
     The rest gets int8. In int4, attention alone would lose twice as many accepted tokens as the MLPs do.
     """
     if format == "fp8":
         return to_fp8(matrix)
-    return to_int4(matrix) if ".mlp." in name else to_int8(matrix)
+    return to_int4(matrix) if format == "int4" and ".mlp." in name else to_int8(matrix)

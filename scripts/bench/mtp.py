@@ -160,7 +160,9 @@ def main() -> None:
     parser.add_argument("--each", type=int, default=8, help="prompts of each file to evaluate on")
     parser.add_argument("--steps", type=int, default=600)
     parser.add_argument("--max-tokens", type=int, default=192)
-    flags, config = parser.parse_with_engine(tree_nodes=NODES, max_num_seqs=8, max_model_len=8192)
+    flags, config = parser.parse_with_engine(
+        tree_nodes=NODES, drafter_quantization="none", max_num_seqs=8, max_model_len=8192
+    )
     chance = random.Random(0)
     prompts = [prompt for path in flags.train for prompt in prompts_of(path, config) if len(prompt) <= 256]
     prompts = chance.sample(prompts, min(flags.prompts, len(prompts)))

@@ -49,7 +49,9 @@ def main() -> None:
     parser.add_argument("--each", type=int, default=20, help="prompts of each file to evaluate on")
     parser.add_argument("--steps", type=int, default=500)
     parser.add_argument("--max-tokens", type=int, default=192)
-    flags, config = parser.parse_with_engine(tree_nodes=NODES, max_num_seqs=16, max_model_len=1024)
+    flags, config = parser.parse_with_engine(
+        tree_nodes=NODES, drafter_quantization="none", max_num_seqs=16, max_model_len=1024
+    )
     prompts = [prompt for path in flags.train for prompt in prompts_of(path, config)]
     random.Random(0).shuffle(prompts)
     unseen = [prompt for path in flags.evaluate for prompt in prompts_of(path, config)[: flags.each]]

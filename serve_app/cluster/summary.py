@@ -22,6 +22,8 @@ def _drafter(pair: Pair, device: torch.device) -> str:
     quantised_to = pair.numerics.drafter_format(device, choose_dtype(config, device))
     if pair.drafter and not pair.drafter.quantisation and quantised_to != "none":
         name += f", in {quantised_to}"
+    if pair.drafter and pair.drafter.weaver:
+        name += ", with a Weaver head"
     return f"{name}; speculation {config.speculation}, tree_nodes {config.tree_nodes}"
 
 

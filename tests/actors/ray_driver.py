@@ -1,5 +1,6 @@
 """What test_executor.py checks, in a process of its own, since Ray reads its environment on import."""
 
+import json
 import os
 import signal
 import tempfile
@@ -8,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
+from unittest.mock import patch
 
 import ray
 
@@ -18,8 +20,10 @@ from actors.placement import place
 from actors.shells import DrafterActor, TargetActor
 from coppice import Engine, SamplingParams, generate
 from coppice.link import trial
+from coppice.numerics import Numerics
 from coppice.pair import resolve
 from coppice.weights.hub import HEAD_FILE
+from coppice.workers.drafters import formats
 from tests.checkpoints import make_tiny
 from tests.conversations import ROOM_FOR_FOUR, ask, share_found, take_turns
 from tests.learners import learn, serve, unseen
@@ -139,7 +143,7 @@ def others_ahead():
     return [_ahead(), _ahead(placement="fused"), _ahead(speculation="off", tensor_parallel_size=2)]
 
 
-def _lessons(**changes):
+def _learning(**changes):
     """Unseen prompts' answers and rounds before and after the drafter's actor has learnt, and what it saved."""
     with tempfile.TemporaryDirectory() as folder:
         settings = {"learn": True, "learned_dir": f"{folder}/learned", "tree_nodes": 8, "max_num_seqs": 8} | changes
@@ -152,8 +156,27 @@ def _lessons(**changes):
         return {"before": before, "after": after, "heads": heads, "saved": Path(folder, "learned", HEAD_FILE).exists()}
 
 
-def lessons():
-    return [_lessons(), _lessons(placement="fused")]
+def learning():
+    return [_learning(), _learning(placement="fused")]
+
+
+def _stepped_up(**changes):
+    """The format, what its trial found, and an answer; as if on a GPU, and as if int4 always lost."""
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        patch.dict(os.environ, XDG_CACHE_HOME=cache),
+        patch.object(Numerics, "drafter_format", lambda numerics, *_: numerics.drafter_quantization or "int4"),
+        patch.object(formats, "_MOST_LOSS", -1),
+        _executor(**changes) as (executor, _),
+    ):
+        engine = Engine(executor.pair.config, _executor=executor)
+        (done,) = generate(engine, [PROMPTS[0]], SamplingParams(max_tokens=8))
+        (file,) = Path(cache).rglob("*.json")
+        return executor.pair.config.drafter_quantization, json.loads(file.read_text())["result"], done.token_ids
+
+
+def stepping_up():
+    return [_stepped_up(tensor_parallel_size=2), _stepped_up(placement="fused")]
 
 
 def _stall(victim, **changes):
@@ -223,5 +246,5 @@ def crashing_link():
 
 def results(names):
     cases = (traffic, two_ranks_ahead, others_ahead, stalls, crashing_link, absent_rank)
-    cases += (two_ranks_conversations, other_conversations, lessons)
+    cases += (two_ranks_conversations, other_conversations, learning, stepping_up)
     return {case.__name__: case() for case in cases if case.__name__ in names}

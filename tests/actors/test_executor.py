@@ -68,7 +68,7 @@ def test_every_placement_restores_conversations(tmp_path):
 
 @pytest.mark.slow
 def test_a_head_is_learnt_in_every_placement(tmp_path):
-    for seen in drive(tmp_path, "lessons")["lessons"]:
+    for seen in drive(tmp_path, "learning")["learning"]:
         (text, rounds), (later_text, later_rounds) = seen["before"], seen["after"]
         assert seen["heads"] and seen["saved"]
         assert later_text == text and later_rounds < rounds
@@ -100,3 +100,10 @@ def test_ranks_that_crash_in_the_trial_start_again_and_take_another_way(tmp_path
     """With a drafter actor beside them, since that is how two GPUs start."""
     link, same_tokens = drive(tmp_path, "crashing_link")["crashing_link"]
     assert link.startswith("sums go by host memory") and "By gloo, " in link and same_tokens
+
+
+@pytest.mark.slow
+def test_the_drafter_s_format_is_tried_on_the_ranks_answers(tmp_path):
+    (format, tokens, text), fused = drive(tmp_path, "stepping_up")["stepping_up"]
+    assert (format, text) == ("int8", CASES[0]["token_ids"][:8]) and min(tokens.values()) > 1.1
+    assert fused == [format, pytest.approx(tokens, rel=0.01), text]

@@ -35,8 +35,10 @@ def test_children_are_listed_with_their_states(nodes, count, children):
         siblings = (tree[0, TREE.PARENT, 1:node] == tree[0, TREE.PARENT, node]).sum()
         tree[0, TREE.TOKEN, node] = siblings
     choices = blank_choices(1, nodes + 4, children)
-    check("list_children", choices, 3 * randn(1, nodes, count), candidates_of(1, 4, count, count), tree)
-    assert nodes == 3 or {1, 2} & set(choices.below.flatten().tolist())
+    candidates = candidates_of(1, 4, count, count)
+    is_first_child = candidates[0, tree[:, TREE.DEPTH].clamp(max=3)] == 0
+    check("list_children", choices, 3 * randn(1, nodes, count) + 20 * is_first_child, candidates, tree)
+    assert choices.below[0, 0, 0] == 1
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, about NaN

@@ -1,6 +1,7 @@
 """The drafter's worker: it gives the target's features to the sources, and builds each round's trees from theirs."""
 
 import logging
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -20,9 +21,11 @@ from ..base import Features, Worker
 from ..graphs import Graphs
 from ..learning.folder import tenants_of
 from ..needs import Needs, StepBytes, drafter_step_bytes
+from ..sample_answers import SampleAnswer
 from .audit import SAMPLED_TREES, Audit, Drafted
+from .formats import Tokens, compare_formats, in_format
 from .sources.source import Draft, Setting, Source
-from .sources.table import load_sources
+from .sources.table import first_source, load_sources
 from .texts import Texts
 
 _ROUNDS_OF_REST = 20_000  # for a source that cost tokens, after which the traffic may be of another kind
@@ -81,6 +84,17 @@ class DrafterWorker(Worker):
         if shared is None and not pair.target.tied and pair.config.tensor_parallel_size > 1:
             vocabulary.move_embedding_to_host()  # rank 0's card is the fullest
         return vocabulary
+
+    def compare_formats(self, answers: Sequence[SampleAnswer]) -> Tokens:
+        return compare_formats(self.sources[0].setting, answers)
+
+    def use_int8(self) -> None:
+        """Before `allocate`: load the first source's weights again."""
+        first = self.sources[0]
+        model = first_source(first.setting._replace(pair=in_format(self.pair, "int8"))).model
+        assert model
+        first.model = self.model[0] = model
+        self.settle(model)
 
     @property
     def in_use(self) -> tuple[Source, ...]:

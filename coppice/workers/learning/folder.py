@@ -19,7 +19,7 @@ from ...weights.writing import replacing, write_config, write_weights
 _SAMPLED_BYTES = 2**20
 
 
-def _fingerprint(files: list[Path]) -> str:
+def fingerprint(files: list[Path]) -> str:
     """From both ends of each file, which is enough to tell drafters apart."""
     digest = hashlib.sha256()
     for path in files:
@@ -43,7 +43,7 @@ class LearnedFolder:
         self._path = Path(learned_dir).expanduser()
         self._source = drafter
         self._weights = weight_files(self._source)
-        self._fingerprint = _fingerprint(self._weights)
+        self._fingerprint = fingerprint(self._weights)
         self.head_file = self._path / HEAD_FILE
         try:
             self._path.mkdir(mode=0o700, parents=True, exist_ok=True)

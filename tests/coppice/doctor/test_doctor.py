@@ -121,8 +121,8 @@ def test_a_clearly_better_causality_is_named_and_written(
     """A tiny drafter's loss hardly depends on it, so here the configured way is handicapped."""
     measured = Probe.losses
 
-    def handicapped(probe, spec, sample):
-        return measured(probe, spec, sample) + (spec.stack.layers[0].causal == causal)
+    def handicapped(probe, spec, sample, long=False):
+        return measured(probe, spec, sample, long) + (spec.stack.layers[0].causal == causal)
 
     monkeypatch.setattr(Probe, "losses", handicapped)
     drafter = edited(hybrid.drafter, tmp_path / "drafter", **fields)
@@ -229,3 +229,23 @@ def test_a_cramped_container_is_reported():
     assert levels(roomy._replace(shared_memory=2**26))["/dev/shm"] == "problem"
     assert levels(roomy._replace(cpus=2))["host"] == levels(roomy._replace(memory=4 * GIB))["host"] == "warning"
     assert levels(roomy._replace(unlinked=((0, 1),)))["peer-to-peer"] == "warning"
+
+
+@pytest.mark.parametrize(
+    ("flags", "best", "wanted"),
+    [
+        ("", 256, "warning drafter_window: .* set drafter_window to 256"),
+        ("--drafter-window 256", 256, "ok +drafter_window: .* a window of 256"),
+        ("--drafter-window 256", 0, "warning drafter_window: .* leave drafter_window out"),
+    ],
+)
+def test_a_window_that_does_clearly_better_on_a_long_text_is_named(
+    hybrid, quick_target, capsys, monkeypatch, flags, best, wanted
+):
+    measured = Probe.losses
+
+    def losses(probe, spec, sample, long=False):
+        return measured(probe, spec, sample, long) + 9 * (long and spec.stack.layers[1].window != best)
+
+    monkeypatch.setattr(Probe, "losses", losses)
+    assert re.search(wanted, doctor(capsys, f"{quick_target} --drafter {hybrid.drafter} {flags}")[1])

@@ -26,7 +26,7 @@ def load_sources(setting: Setting) -> list[Source]:
     elif head and head.kind == "parent":
         sources.append(ParentSource(setting, head))
     elif head and isinstance(first, DFlashSource):
-        sources.append(ProductSource(setting, head, first.model))
+        sources.append(ProductSource(setting, head, first))
     if speculation.method.mtp_helps:
         sources.append(MtpHelp(setting, sources[-1].ranked))
     if speculation.copies:

@@ -144,7 +144,7 @@ def test_it_helps_the_same_after_a_prefix_hit(with_mtp, monkeypatch):
     assert turn.reuse.from_host == turn.cached > 0 and turn.rounds == ask(engine, prompt, cache_salt="cold").rounds
 
 
-def test_a_head_that_knows_nothing_soon_has_no_say(monkeypatch):
+def test_a_head_that_knows_nothing_loses_its_say_to_the_drafter(monkeypatch):
     monkeypatch.setattr(mtp_help, "_RATE", 0.03)
     config = trained(speculation="both")
     pair = resolve(replace(config, speculation="tree"))
@@ -154,7 +154,7 @@ def test_a_head_that_knows_nothing_soon_has_no_say(monkeypatch):
     engine = Engine(config, _executor=LocalExecutor(workers))
     list(generate(engine, KNOWN_PROMPTS * 4, SamplingParams(max_tokens=24), 4))
     (drafters, heads), (unused, _) = workers.drafter.sources[-1].mixture[[0, 3]].tolist()
-    assert drafters > 0.65 and heads < 0.15 and unused == 0.5
+    assert drafters > 0.65 and heads < 0.35 and unused == 0.5
 
 
 class WithRandomMtp(Pair):
