@@ -16,7 +16,7 @@ from coppice_kernels.layouts import Choices
 
 _WAVES = 5
 _LARGE_TREE = 48  # its paths are longer, so it gets one more wave
-_MOST_WIDENED = 128
+_MOST_WIDENED = 64
 
 
 class Waves(NamedTuple):
@@ -25,7 +25,7 @@ class Waves(NamedTuple):
 
     @classmethod
     def for_tree(cls, nodes: int, depths: int, branches: bool) -> "Waves":
-        """A pass takes the time of reading the head, so it also scores as many nodes again that nearly got in."""
+        """A small pass takes the time of reading the head, so it also scores the nodes that nearly got in."""
         count = min(_WAVES + (nodes >= _LARGE_TREE), nodes - 1, depths)
         return cls(count, max(nodes, min(2 * nodes, _MOST_WIDENED)) if branches else min(nodes, depths + 1))
 
