@@ -50,6 +50,8 @@ def to_int4(matrix: Tensor, group: int = _INT4_GROUP) -> Codes:
     def encode(rows: Tensor) -> tuple[Tensor, Tensor]:
         groups = _groups(rows, group)
         largest = groups.gather(2, groups.abs().argmax(2, keepdim=True))
+        if rows.is_meta:  # a forecast needs only the shapes, and torch works out each operation's slowly
+            return groups.to(torch.uint8), largest[..., 0].bfloat16()
         tried = [(largest * clip / -8).bfloat16() for clip in _CLIPS]
         errors = [(steps(groups, scales) * scales - groups).norm(dim=2) for scales in tried]
         best = torch.cat(tried, dim=2).gather(2, torch.stack(errors, dim=2).argmin(2, keepdim=True))
