@@ -53,7 +53,7 @@ def test_a_cheap_head_scores_every_token_and_the_best_ones_finely():
     best = exact.topk(8).indices
     assert 0.05 < error.std() < 0.12
     assert error.gather(1, best).abs().max() < 0.03
-    torch.testing.assert_close(head.rows(best), matrix[best], atol=0.02, rtol=0)
+    torch.testing.assert_close(head.rows[best] * head.scales[best, None], matrix[best], atol=0.02, rtol=0)
 
 
 @pytest.mark.parametrize(
