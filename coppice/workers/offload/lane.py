@@ -30,6 +30,11 @@ def _pieces(tensor: Tensor) -> Iterator[Tensor]:
             yield from _pieces(half)
 
 
+def _gathers(device: torch.device) -> bool:
+    """A CPU has no link to fill, and malloc would never give the temporary tensors' memory back."""
+    return device.type == "cuda"
+
+
 class Lane:
     """One direction of copying. On a GPU it has its own stream, so that it and the steps never wait for each other.
 
@@ -48,7 +53,7 @@ class Lane:
             return
         size = entries[0][1].nbytes
         with self._lock, torch.cuda.stream(self._stream) if self._stream is not None else nullcontext():
-            if size > BATCH_BYTES:
+            if size > BATCH_BYTES or not _gathers(self._device):
                 for index, on_host in entries:
                     self._in_pieces([tensor[index] for tensor in tensors], on_host)
             else:

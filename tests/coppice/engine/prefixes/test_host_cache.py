@@ -120,6 +120,7 @@ def test_a_prefix_is_not_searched_for_again_while_it_is_restored(hybrid, monkeyp
 def test_entries_come_back_whole_in_pieces_or_in_batches(monkeypatch, buffer_bytes):
     """The tensors are strided, as a cache's are. A page has 1,536 bytes."""
     monkeypatch.setattr(lane, "BATCH_BYTES", buffer_bytes)
+    monkeypatch.setattr(lane, "_gathers", lambda _: True)  # as on a GPU
     pages = [torch.randn(3, 5, 20, 3, 16, device=DEVICE).bfloat16().movedim(2, 0), torch.randn(20, 24, device=DEVICE)]
     slots = [torch.randn(7, 2, 90, device=DEVICE).movedim(1, 0)]
     moving = mover.Mover("rank0", pages, slots, torch.device(DEVICE), None)

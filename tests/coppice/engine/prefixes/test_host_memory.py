@@ -125,7 +125,11 @@ def test_a_buffer_is_used_again_only_when_its_last_view_has_gone():
     assert buffers.take().data_ptr() == address
 
 
-@pytest.mark.parametrize("failing", [(pool.Pool, "take"), (mover.Lane, "_together")], ids=["host", "device"])
+@pytest.mark.parametrize(
+    "failing",
+    [(pool.Pool, "take"), (mover.Lane, "_together" if DEVICE == "cuda" else "_in_pieces")],
+    ids=["host", "device"],
+)
 def test_a_save_that_finds_no_memory_is_a_miss(hybrid, monkeypatch, caplog, failing):
     def fail(*_):
         raise MemoryError
