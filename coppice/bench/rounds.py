@@ -18,6 +18,7 @@ from ..devices import choose_device
 from ..engine.engine import Engine
 from ..engine.executor import LocalExecutor
 from ..engine.prefill_costs import LEAST_SPAN
+from ..engine.process_executor import ProcessExecutor, Rank
 from ..errors import ConfigError
 from ..link.processes import RankProcesses, visible_gpus
 from ..link.trial import connect
@@ -32,7 +33,6 @@ from ..workers.group import Workers
 from ..workers.target import TargetWorker
 from .forced import ForcedTarget, LoneRank
 from .probes import gpu_bytes, kernel_milliseconds, read_bandwidth, stage_milliseconds, weight_bytes
-from .ranks import ProcessExecutor, Rank
 from .stand_in import beside_a_stand_in
 
 _TEMPERATURE = Kind("a number of at least 0", float, lambda value: type(value) in (int, float) and value >= 0)

@@ -5,11 +5,11 @@ from contextlib import contextmanager
 
 import torch
 
-from ..bench.ranks import ProcessExecutor, Rank
 from ..config import EngineConfig
 from ..devices import choose_device
 from ..engine.engine import Engine
 from ..engine.executor import LocalExecutor
+from ..engine.process_executor import ProcessExecutor, Rank
 from ..errors import ConfigError
 from ..link.member import Member
 from ..link.processes import RankProcesses, visible_gpus

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from coppice import Engine, SamplingParams, generate
-from coppice.bench.ranks import ProcessExecutor, Rank
+from coppice.engine.process_executor import ProcessExecutor, Rank
 from coppice.link.processes import RankProcesses, visible_gpus
 from coppice.link.trial import connect
 from coppice.pair import resolve

@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from ..engine.executor import LocalExecutor
 from ..link.member import Member
 from ..link.processes import RankProcesses
 from ..pair import Pair
@@ -15,6 +14,7 @@ from ..workers.group import Workers
 from ..workers.memory import size_cache
 from ..workers.offload.storage import Storage
 from ..workers.target import TargetWorker
+from .executor import LocalExecutor
 
 _START_SECONDS = 1800  # loading, and compiling kernels with a cold cache
 
