@@ -15,7 +15,7 @@ from .dense import ordered_product
 from .exact_attention import tree_attention
 from .exact_delta import commit_walk
 from .pointwise import silu_mul
-from .prefill_attention import prefill_attention
+from .prefill_attention import attend_spans
 from .products import can_gate, multiply_packed
 from .thin import multiply_thin
 from .unpack import unpack
@@ -46,7 +46,7 @@ def exact_replacements(prefill: bool) -> dict[str, Callable[..., Any]]:
             "thin_product": ordered_product,
             "packed_product": _prefill_product,
             "packed_silu_mul": _prefill_silu_mul,
-            "prefill_attention": partial(prefill_attention, may_split=False),
+            "prefill_attention": partial(attend_spans, may_split=False),
         }
     return {
         "dense_product": ordered_product,

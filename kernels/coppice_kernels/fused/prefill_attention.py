@@ -100,9 +100,10 @@ def _best_splits(programs: int, at_once: int) -> int:
     return min(range(1, most + 1), key=lambda n: triton.cdiv(programs * n, at_once) / n * (1 + _COST_OF_A_SPLIT * n))
 
 
-def prefill_attention(
-    q: Tensor, gate: Tensor | None, kv: Kv, pages: Tensor, spans: Tensor, longest: int, *, may_split: bool = True
+def attend_spans(
+    q: Tensor, gate: Tensor | None, kv: Kv, pages: Tensor, spans: Tensor, longest: int, *, may_split: bool
 ) -> Tensor:
+    """Splits make a row's bits depend on how many rows there are."""
     rows, heads, dim = q.shape
     numbers, scales = numbers_and_scales(kv)
     kv_heads = numbers.shape[1]
@@ -137,3 +138,7 @@ def prefill_attention(
         num_stages=tiling.stages,
     )
     return parts if sums is None else merge(parts, sums, gate, MOST_SPLITS)
+
+
+def prefill_attention(q: Tensor, gate: Tensor | None, kv: Kv, pages: Tensor, spans: Tensor, longest: int) -> Tensor:
+    return attend_spans(q, gate, kv, pages, spans, longest, may_split=True)
