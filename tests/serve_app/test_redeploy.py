@@ -134,10 +134,13 @@ def test_a_change_to_the_api_alone_keeps_the_weights(ray):
 
 
 def test_a_fault_found_late_is_met_once_and_told(ray, models):
+    def loads():
+        logs = Path(ray.environment["RAY_TMPDIR"]).glob("ray/session_latest/logs/worker-*.err")
+        return sum(log.read_text().count("loading the weights") for log in logs)
+
+    before = loads()
     too_long = {"hf_overrides": {"max_position_embeddings": 2**31}, "max_model_len": 2**31}  # for the memory left
     done = deploy(ray, 1, **models["b"] | too_long)
     assert done.returncode == 2 and "Traceback" not in done.stderr
     assert "the cache has room for" in done.stderr.splitlines()[-1], done.stderr
-    logs = Path(ray.environment["RAY_TMPDIR"]).glob("ray/session_latest/logs/worker-*.err")
-    loads = sum(log.read_text().count("loading the weights") for log in logs)
-    assert loads == 3 * 2 + 1, json.dumps(status(ray))
+    assert loads() == before + 1, json.dumps(status(ray))
