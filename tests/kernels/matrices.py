@@ -3,6 +3,7 @@
 import torch
 
 from coppice_kernels.packing import Codes, dequantise, pack
+from coppice_kernels.twelve_bits import pack_twelve_bits
 from tests.checkpoints import DEVICE
 from tests.kernels.twins import randn
 
@@ -45,3 +46,16 @@ def awkward_matrix(outputs, inputs):
     matrix[5, 9] = odd[2]
     matrix[-1, -45:] = 0  # more in one tile than the kernels take at once
     return matrix
+
+
+def assert_close_by_column(ours, twin):
+    """Columns differ in size by orders of magnitude, so each is held to its own."""
+    tolerance = 2e-4 if ours.dtype == torch.float32 else 2e-2
+    assert ours.shape == twin.shape
+    assert ((ours.float() - twin).norm(dim=0) <= tolerance * twin.norm(dim=0) + 1e-30).all()
+
+
+def some_packed(form, outputs, inputs):
+    if form == "bf12":
+        return pack_twelve_bits(awkward_matrix(outputs, inputs))
+    return random_packed(outputs, inputs, *form)

@@ -9,7 +9,7 @@ from coppice_kernels.fused.product_tilings import Tiling
 from coppice_kernels.packing import dequantise, pair_scales, stack_experts
 from coppice_kernels.twelve_bits import pack_twelve_bits, unpack_twelve_bits
 from tests.checkpoints import DEVICE
-from tests.kernels.matrices import awkward_matrix, random_packed
+from tests.kernels.matrices import assert_close_by_column, awkward_matrix, random_packed, some_packed
 from tests.kernels.twins import GPU, each_dtype, ints, randn
 
 FORMS = [
@@ -61,19 +61,6 @@ def test_a_matrix_with_many_outliers_in_one_band_is_not_packed():
     matrix = randn(512, 1024).bfloat16()
     matrix[300:303, ::16] = 0
     assert pack_twelve_bits(matrix) is None
-
-
-def assert_close_by_column(ours, twin):
-    """Columns differ in size by orders of magnitude, so each is held to its own."""
-    tolerance = 2e-4 if ours.dtype == torch.float32 else 2e-2
-    assert ours.shape == twin.shape
-    assert ((ours.float() - twin).norm(dim=0) <= tolerance * twin.norm(dim=0) + 1e-30).all()
-
-
-def some_packed(form, outputs, inputs):
-    if form == "bf12":
-        return pack_twelve_bits(awkward_matrix(outputs, inputs))
-    return random_packed(outputs, inputs, *form)
 
 
 @each_dtype

@@ -1,6 +1,7 @@
 """Attention for trees. Each context is split among several programs, whose results are then merged."""
 
 import math
+from functools import partial
 
 import triton
 import triton.language as tl
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from ..int8_kv import Kv, numbers_and_scales
 from ..layouts import PAGE_SIZE
+from ..tuning import tuned
 from .hardware import hardware
 from .merge import MOST_SPLITS, merge, room_for_parts, store_no_part
 from .softmax import (
@@ -16,6 +18,7 @@ from .softmax import (
     fold_pages,
     fold_tile,
     head_scales,
+    likely_tilings,
     load_queries,
     store_gated,
     store_part,
@@ -145,7 +148,12 @@ def tree_attention(
     own, own_scales = numbers_and_scales(scratch)
     kv_heads = numbers.shape[1]
     group = heads // kv_heads
-    tiling = choose_tiling(q, nodes * group, prefill=False, int8=scales is not None)
+    tiling = tuned(
+        f"attention of {q.dtype} on {numbers.dtype}, {heads}/{kv_heads} heads of {dim}, window {window}",
+        f"{batch} x {nodes} nodes",
+        choose_tiling(q, nodes * group, prefill=False, int8=scales is not None),
+        partial(likely_tilings, q=q, rows=nodes * group),
+    )
     tiles = triton.cdiv(nodes * group, tiling.queries)
     # The grid is fixed when a graph is captured, so it is sized for a long context; idle programs return at once.
     programs = tiling.resident * hardware(q.device).multiprocessors

@@ -1,4 +1,4 @@
-"""What launch settings depend on. They are rules, not autotuned, so nothing is tuned while a request waits."""
+"""What launch settings depend on. They are rules or stored winners, so nothing is tuned while a request waits."""
 
 from functools import cache
 from typing import Any, NamedTuple

@@ -1,12 +1,14 @@
 """How a packed product is cut into tiles and dealt to programs, for each kind of card."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 import triton
 from torch import Tensor
 
-from ..packing import BITS, TILE, Packed
+from ..packing import BAND, BITS, TILE, Packed, run_length
+from ..tuning import tuned
 from .hardware import Hardware, hardware, tile
 
 USUAL_ROWS = 32  # exact products are dealt to programs as those of this many rows are
@@ -112,6 +114,57 @@ def exact_tiling(x: Tensor, weight: Packed, usual: Tiling) -> Tiling:
     resident = 2 if card.shared_bytes_each(2) >= (3 if card.roomy else 2) * step_bytes else 1
     buffers = min(card.shared_bytes_each(resident) // step_bytes, 3)
     return usual._replace(rows=rows, stages=buffers + (not card.roomy), resident=resident)
+
+
+def _neighbours(tiling: Tiling) -> Iterator[Tiling]:
+    for change in (-1, 1):
+        yield tiling._replace(stages=tiling.stages + change)
+        yield tiling._replace(resident=tiling.resident + change)
+    yield tiling._replace(warps=8 if tiling.warps == 4 else 4)
+    yield tiling._replace(transposes=not tiling.transposes)
+
+
+def _usual_tilings(rows: int, weight: Packed, card: Hardware) -> Iterator[Tiling]:
+    """Those that have won on some card, each with as many stages as this one has room for."""
+    blocks = [(64, 4, 2), (128, 4, 2), (128, 4, 1), (128, 8, 1)]  # outputs, warps, resident
+    if BITS[weight.format] < 12:
+        blocks[2:3] = [(128, 4, 3), (256, 8, 1)] if BITS[weight.format] == 4 else [(128, 8, 2)]
+    for height in sorted({tile(rows, 64), tile(rows, 128)}):
+        transposes = _gains_by_transposing(height, weight, card)
+        for outputs, warps, resident in blocks:
+            for steps in (1, 2):
+                buffers = steps * card.shared_bytes_each(resident) // _step_bytes(height, outputs, weight)
+                if buffers >= 2:
+                    stages = min(buffers + (not card.roomy), 4)  # Ampere's loads need one buffer fewer
+                    listed = 16 if steps == 1 else 16 * BAND // min(outputs, 128)
+                    yield Tiling(height, outputs, warps, stages, resident, steps, listed, transposes)
+                if buffers >= 3:
+                    break
+
+
+def _is_plausible(tiling: Tiling, weight: Packed) -> bool:
+    """Whether the kernel takes it, and a thread has registers for its sums. Compiling shows whether it fits."""
+    sums = tiling.rows * tiling.outputs // (32 * tiling.warps)
+    return (
+        tiling.stages >= 2
+        and 1 <= tiling.resident <= 4
+        and sums + 48 <= tiling.registers
+        and run_length(weight.format) // tiling.steps >= 16
+        and (weight.format == "bf12" or not tiling.transposes)
+    )
+
+
+def tuned_tiling(rule: Tiling, x: Tensor, weight: Packed, ending: str) -> Tiling:
+    """The rule's, unless another was found faster. `ending` names what becomes of the sums."""
+    if x.dtype == torch.float32:
+        return rule
+
+    def likely(tiling: Tiling) -> list[Tiling]:
+        usual = _usual_tilings(len(x), weight, hardware(x.device))
+        return [one for one in (*usual, *_neighbours(tiling)) if _is_plausible(one, weight)]
+
+    variant = f"{weight.format}/{weight.scale_entries} product of {x.dtype}, {ending}"
+    return tuned(variant, f"{max(len(x), 16)} rows by {weight.outputs} x {weight.inputs}", rule, likely)
 
 
 def count_programs(tiling: Tiling, lanes: int, blocks: int, tiles: int, device: torch.device) -> int:

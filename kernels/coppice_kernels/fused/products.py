@@ -14,7 +14,15 @@ from .exchange import INTERPRETED, exchange, link_arguments, move, pack_cuts, te
 from .hardware import hardware, precision
 from .outliers import add_outliers, outlier_bands
 from .pointwise import silu_mul
-from .product_tilings import USUAL_ROWS, Tiling, choose_tiling, count_programs, exact_tiling, linked_tiling
+from .product_tilings import (
+    USUAL_ROWS,
+    Tiling,
+    choose_tiling,
+    count_programs,
+    exact_tiling,
+    linked_tiling,
+    tuned_tiling,
+)
 from .transpose import transposed
 from .unpack import unpack
 
@@ -284,6 +292,8 @@ def multiply_packed(
     """If `exact`, the runs of tiles depend on the weight alone, and so does the order of every sum."""
     dealt_rows = USUAL_ROWS if exact else len(x)
     tiling = choose_tiling(x, dealt_rows, weight)
+    if not exact:
+        tiling = tuned_tiling(tiling, x, weight, "gated" if gated else f"to {dtype}")
     blocks = triton.cdiv(weight.outputs, tiling.outputs)
     programs = count_programs(tiling, triton.cdiv(dealt_rows, tiling.rows), blocks, weight.words.shape[1], x.device)
     if exact:
@@ -321,7 +331,7 @@ def packed_exchange(x: Tensor, weight: Packed, channel: Channel) -> tuple[Tensor
         return ours, exchange(ours, channel, cuts)
     ours, theirs = x.new_empty(len(x), weight.outputs), x.new_empty(len(x), weight.outputs)
     assert ours.nbytes <= MESSAGE_BYTES
-    tiling = linked_tiling(x, weight)
+    tiling = tuned_tiling(linked_tiling(x, weight), x, weight, "exchanged")
     programs = (tiling.resident * hardware(x.device).multiprocessors - 2 * MOVERS) // triton.cdiv(len(x), tiling.rows)
     _launch(x, weight, ours, tiling, max(programs, 1), channel, theirs, cuts)
     return ours, theirs

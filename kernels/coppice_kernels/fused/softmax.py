@@ -11,6 +11,7 @@ Keys in 8 bits are multiplied as integers, and values are decoded in registers. 
 scores and weights. `scales` is then a pair of pointers, to the keys' and to the values'. Otherwise it is None.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -58,6 +59,23 @@ def choose_tiling(q: Tensor, rows: int, *, prefill: bool, int8: bool) -> Tiling:
     if int8:
         return Tiling(64, 32, 4, 3, pieces=4, resident=2)
     return Tiling(64, 16, 4, 4, pieces=4, resident=2, pinned=4)
+
+
+def likely_tilings(tiling: Tiling, q: Tensor, rows: int) -> Iterator[Tiling]:
+    """Those worth timing against it: its neighbours, and those that have won on some card."""
+    if q.dtype == torch.float32:
+        return
+    yield from (tiling._replace(resident=resident) for resident in (1, 2, 3, 4))
+    yield from (tiling._replace(stages=stages) for stages in (tiling.stages - 1, tiling.stages + 1) if stages > 1)
+    yield from (tiling._replace(keys=keys) for keys in (tiling.keys // 2, 2 * tiling.keys) if 16 <= keys <= PAGE_SIZE)
+    if (pieces := q.shape[2] // 64) < 2:
+        return
+    yield Tiling(tile(rows, 64), 64, 4, 2, pieces=2, resident=2)
+    yield Tiling(64, 32, 4, 3, pieces, resident=2)
+    for keys in (16, 32):
+        yield Tiling(64, keys, 4, 4, pieces, resident=2, pinned=pieces)
+    if rows > 64:
+        yield Tiling(128, 32, 8, 3, pieces, pinned=2)
 
 
 @triton.jit
