@@ -18,6 +18,7 @@ from torch import Tensor
 PAGE_SIZE = 64
 NOWHERE = -1  # the cache location of a padding row
 MOST_MATCHED = 16  # of a text's last tokens, when looking for an earlier copy of them
+NARROW_TILE = 16  # choices in a tile of `Routes`, when each expert has few
 DISCOURAGED = -1e9  # a logit that wins only where a mask leaves nothing else
 
 
@@ -213,12 +214,23 @@ class Copy(NamedTuple):
 
 
 class Routes(NamedTuple):
-    """Each row's k choices of expert. Choice j of row i is number i * k + j."""
+    """Each row's k choices of expert. Choice j of row i is number i * k + j.
+
+    The choices are also sorted by expert into tiles, so that a product has programs for the tiles and not for every
+    expert. If b choices go to the experts before e, then e's tiles start at tile min(b, e + b // width). That leaves
+    each expert enough of them, and needs no count but b.
+    """
 
     experts: Tensor  # [R, k]
     weights: Tensor  # [R, k] float32
-    order: Tensor  # [R * k] the choices, sorted by expert
-    bounds: Tensor  # [experts + 1] where each expert's choices start in `order`
+    tiles: Tensor  # [T, width] one expert's choices, rising, and then -1; some tiles hold none
+    owners: Tensor  # [T] each tile's expert
+
+    @staticmethod
+    def tiles_shape(choices: int, experts: int) -> tuple[int, int]:
+        """Only the longest and the shortest prefill are sure to run at start-up, so there are two widths."""
+        width = NARROW_TILE if choices <= 16 * experts else 64
+        return min(choices, experts + choices // width), width
 
 
 class DeltaGates(NamedTuple):

@@ -9,7 +9,7 @@
     learning   the steps of learning a head, for one of which a request may wait
     exact      32 nodes and prefill at 128 tokens, 1k and 32k, without and with `exact`
     experts    a mixture of experts
-    int4-experts  the 35B-A3B and Qwen3-Coder-Next in int4
+    int4-experts  the 35B-A3B and Qwen3-Coder-Next in int4, whole and as one of two ranks, with each kernel's time
     prefill    32k tokens, with packed weights and without
     long       the int4 27B at a context of 128k, with a cache in bfloat16 and in int8
     shard      one of two ranks with the drafter
@@ -27,6 +27,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,10 @@ import torch
 from coppice import Engine, EngineConfig, SamplingParams, generate
 from coppice.bench.probes import read_bandwidth
 from coppice.bench.rounds import RoundsConfig, measure
+from coppice.models.cache import Cache
+from coppice.models.shards import shard
+from coppice.pair import resolve
+from coppice_kernels.layouts import pages_for
 from scripts.bench.give_tokenizer import give_tokenizer
 from scripts.bench.harness import Parser, free_memory, report, shapes
 
@@ -92,7 +97,10 @@ def runs(benchmark: str, scratch: Path) -> list[tuple[str, EngineConfig, dict[st
         return [("35B-A3B", shapes("qwen3.6-35b-a3b", tree_nodes=16), {"accept": 16})]
     if benchmark == "int4-experts":
         names = ("qwen3.6-35b-a3b-int4", "qwen3-coder-next-int4")
-        return [(name, shapes(name, tree_nodes=16), {"accept": 16}) for name in names]
+        return [
+            (f"{name}, 1 of {ranks}, {n} nodes", shapes(name, tree_nodes=n, tensor_parallel_size=ranks), {"accept": 4})
+            for name, ranks, n in product(names, (1, 2), (16, 32))
+        ]
     if benchmark == "prefill":
         return [
             (name, replace(tree, tree_nodes=32, pack_weights=packed), {"accept": 16, "context": 32768})
@@ -133,6 +141,12 @@ def runs(benchmark: str, scratch: Path) -> list[tuple[str, EngineConfig, dict[st
         ("off", off, {}),
         ("Qwen3-8B, 64 nodes, accept 16", shapes("qwen3-8b", tree_nodes=64), {"accept": 16}),
     ]
+
+
+def cache_bytes(config: EngineConfig, context: int) -> int:
+    """The least that a round of one stream moves: it reads the keys and values, and reads and writes the states."""
+    stack = shard(resolve(config).target.stack, config.tensor_parallel_size)
+    return Cache.size(stack, torch.bfloat16, pages=pages_for(context), slots=2)
 
 
 def turns(**common: Any) -> dict[str, Any]:
@@ -199,8 +213,10 @@ def main() -> None:
             continue
         with tempfile.TemporaryDirectory() as scratch:
             for name, config, settings in runs(benchmark, Path(scratch)):
-                figures = measure(replace(config, **common), RoundsConfig(**settings))
-                figures["floor_ms"] = round(figures["weight_bytes"] / bandwidth * 1e3, 2)
+                bench = RoundsConfig(**settings)
+                figures = measure(replace(config, **common), bench, profile=benchmark == "int4-experts")
+                floor_bytes = figures["weight_bytes"] + bench.streams * cache_bytes(config, bench.context)
+                figures["floor_ms"] = round(floor_bytes / bandwidth * 1e3, 2)
                 if name == PLAIN:
                     plain_ms = figures["round_ms"]
                 elif benchmark == "formats":

@@ -92,8 +92,8 @@ def launch_other_models_kernels() -> None:
         routes = fused.route(empty(rows, 256).float(), None, 8, True, 1.0)
         quantised = packed("int4"), pair_scales(packed("int4", 32)), packed("fp8")
         experts: list[torch.Tensor | Packed] = [empty(2, 5120, 6144), *(stack_experts([one]) for one in quantised)]
-        for weights in experts:
-            outputs = fused.expert_product(empty(rows, 6144), weights, routes)
+        for weights, gated in product(experts, (True, False)):
+            outputs = fused.expert_product(empty(rows, 6144), weights, routes, gated)
     fused.combine(outputs, routes.weights, None, None)
     kv = empty(1, 9, 4096, 64)
     integers = empty(16, 64).int()

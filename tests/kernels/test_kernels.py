@@ -351,7 +351,21 @@ def test_route_and_combine(dtype, sigmoid):
     shared, gate = randn(rows, 600, dtype=dtype), None if sigmoid else logits[:, experts]
     check("combine", randn(rows * k, 600, dtype=dtype), routes.weights, shared, gate)
     broken = fused.route(torch.full_like(logits, torch.nan), None, k, True, 1)
-    assert sorted(broken.order.tolist()) == list(range(rows * k))
+    assert sorted(broken.tiles[broken.tiles >= 0].tolist()) == list(range(rows * k))
+
+
+@pytest.mark.parametrize(("rows", "experts", "k"), [(1, 9, 2), (3, 20, 4), (40, 6, 2), (300, 5, 2)])
+def test_every_choice_is_in_one_of_its_experts_tiles(rows, experts, k):
+    """One expert has every row and one has none."""
+    logits = randn(rows, experts)
+    logits[:, 1] += 9
+    logits[:, -1] -= 99
+    routes = (
+        check("route", logits, None, k, True, 1.0) if GPU or rows < 64 else reference.route(logits, None, k, True, 1)
+    )
+    listed = routes.tiles >= 0
+    assert sorted(routes.tiles[listed].tolist()) == list(range(rows * k))
+    assert torch.equal(routes.experts.flatten()[routes.tiles[listed]], routes.owners[listed.nonzero()[:, 0]])
 
 
 @each_dtype

@@ -113,7 +113,7 @@ def test_packed_silu_mul(dtype, form, rows, half):
 
 @each_dtype
 @pytest.mark.parametrize("form", [None, FORMS[0], FORMS[4], FORMS[-1]], ids=str)
-@pytest.mark.parametrize("rows", [3, 700 if GPU else 25])
+@pytest.mark.parametrize("rows", [3, 700 if GPU else 41])
 def test_expert_product(dtype, form, rows):
     outputs, inputs = (200, 544) if GPU else (40, 160)
     weights = randn(5, outputs, inputs, dtype=dtype)
@@ -122,9 +122,12 @@ def test_expert_product(dtype, form, rows):
         weights = exact = stack_experts([random_packed(outputs, inputs, *form) for _ in range(5)])
     routes = reference.route(randn(rows, 5) + ints([9, 0, -99, 0, 0]), None, 2, True, 1)
     x = randn(rows * (1 if rows == 3 else 2), inputs, dtype=dtype)
-    assert_close_by_column(
-        fused.expert_product(x, weights, routes).T, reference.expert_product(x.float(), exact, routes).T
-    )
+    product = reference.expert_product(x.float(), exact, routes)
+    assert_close_by_column(fused.expert_product(x, weights, routes).T, product.T)
+    gate, value = product.chunk(2, dim=1)
+    error = fused.expert_product(x, weights, routes, True) - reference.expert_product(x.float(), exact, routes, True)
+    size = gate.abs().amax(1, keepdim=True) * value.abs().amax(1, keepdim=True)
+    assert (error.abs() <= (2e-4 if dtype == torch.float32 else 2e-2) * size).all()
 
 
 @each_dtype

@@ -7,10 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..layouts import Routes
+from ..layouts import NARROW_TILE, Routes
 from ..packing import TILE, Packed
 from .decode import multiply_tiles, row_gain
 from .hardware import hardware, precision
+from .products import block_outputs
 
 _TILE = tl.constexpr(TILE)
 
@@ -22,15 +23,15 @@ class _Tiling(NamedTuple):
     stages: int
 
 
-def _tiling(x: Tensor, few_rows: bool, packed: bool) -> _Tiling:
-    """Only the longest and the shortest prefill run at start-up, so there are two tilings."""
+def _tiling(x: Tensor, routes: Routes, packed: bool) -> _Tiling:
+    width = routes.tiles.shape[1]
     if x.dtype == torch.float32:
-        return _Tiling(16, 64, 4, 1)
-    if few_rows:
-        return _Tiling(16, 128 if packed else 64, 4, 3)
+        return _Tiling(min(width, 16), 64, 4, 1)
+    if width == NARROW_TILE:
+        return _Tiling(width, 128 if packed else 64, 4, 3)
     if hardware(x.device).roomy:
-        return _Tiling(64, 128, 8 if packed else 4, 3)
-    return _Tiling(64, 128 if packed else 64, 4, 2)
+        return _Tiling(width, 128, 8 if packed else 4, 3)
+    return _Tiling(width, 128 if packed else 64, 4, 2)
 
 
 @triton.jit
@@ -54,43 +55,56 @@ def _expert_product(
     weights_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     row_scales_ptr: tl.tensor,
-    order_ptr: tl.tensor,
-    bounds_ptr: tl.tensor,
+    tiles_ptr: tl.tensor,
+    owners_ptr: tl.tensor,
     out_ptr: tl.tensor,
+    WIDTH: tl.constexpr,
     SHARING: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
     FORMAT: tl.constexpr,
     ENTRIES: tl.constexpr,
+    GATED: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     STAGES: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """The programs of an expert that no row chose read nothing. SHARING choices have one row of x."""
+    """A program takes BN outputs for BM choices of one tile. SHARING choices have one row of x."""
+    BLOCKS: tl.constexpr = (N + BN - 1) // BN
+    PADDED: tl.constexpr = (N + _TILE - 1) // _TILE * _TILE
     WHOLE_TILES: tl.constexpr = K % _TILE.value == 0
-    expert = tl.program_id(2)
-    output = tl.program_id(1) * BN + tl.arange(0, BN)
-    begin, end = tl.load(bounds_ptr + expert), tl.load(bounds_ptr + expert + 1)
-    for start in tl.range(begin + tl.program_id(0) * BM, end, tl.num_programs(0) * BM, num_stages=1):
-        at = start + tl.arange(0, BM)
-        choice = tl.load(order_ptr + tl.minimum(at, end - 1)).to(tl.int64)
-        rows_ptr = x_ptr + choice // SHARING * K
-        if FORMAT is None:
-            outputs_ptr = weights_ptr + (expert.to(tl.int64) * N + tl.minimum(output, N - 1)) * K
-            acc = _multiply_dense(rows_ptr, outputs_ptr, K, STAGES, PRECISION)
-        else:
-            stacked = expert * (tl.cdiv(N, _TILE) * _TILE) + output  # as if all experts were one matrix
-            tiles = tl.cdiv(K, _TILE)
-            acc = multiply_tiles(
-                rows_ptr, weights_ptr, scales_ptr, stacked, 0, tiles, K, FORMAT, ENTRIES, WHOLE_TILES, STAGES, PRECISION
-            )
-            acc *= row_gain(row_scales_ptr, stacked, FORMAT, x_ptr.dtype.element_ty)
-        tl.store(out_ptr + choice[None, :] * N + output[:, None], acc, (at[None, :] < end) & (output[:, None] < N))
+    start, block = tl.program_id(0) // BLOCKS * BM, tl.program_id(0) % BLOCKS
+    expert = tl.load(owners_ptr + start // WIDTH)
+    first, choice = tl.load(tiles_ptr + start), tl.load(tiles_ptr + start + tl.arange(0, BM))
+    if tl.minimum(first, expert) < 0:  # naming the expert has it loaded now, and not after this wait
+        return
+    rows_ptr = x_ptr + (tl.maximum(choice, first) // SHARING).to(tl.int64) * K
+    output = block_outputs(block, tl.arange(0, BN), N, BN, GATED)
+    if N % BN != 0:
+        output %= N
+    if N % 16 == 0:
+        output = tl.max_contiguous(tl.multiple_of(output, 8), 8)
+    if FORMAT is None:
+        acc = _multiply_dense(rows_ptr, weights_ptr + (expert.to(tl.int64) * N + output) * K, K, STAGES, PRECISION)
+    else:
+        stacked = expert * PADDED + output  # as if all experts were one matrix
+        tiles = tl.cdiv(K, _TILE)
+        acc = multiply_tiles(
+            rows_ptr, weights_ptr, scales_ptr, stacked, 0, tiles, K, FORMAT, ENTRIES, WHOLE_TILES, STAGES, PRECISION
+        )
+        acc *= row_gain(row_scales_ptr, stacked, FORMAT, x_ptr.dtype.element_ty)
+    if GATED:
+        gate, value = acc.reshape(BN // 16, 2, 8, BM).permute(0, 2, 3, 1).reshape(BN // 2, BM, 2).split()
+        result = gate * tl.sigmoid(gate) * value
+    else:
+        result = acc
+    COLUMNS: tl.constexpr = N // 2 if GATED else N
+    column = block * result.shape[0] + tl.arange(0, result.shape[0])[:, None]
+    tl.store(out_ptr + choice[None, :].to(tl.int64) * COLUMNS + column, result, (choice >= 0) & (column < COLUMNS))
 
 
-def expert_product(x: Tensor, weights: Tensor | Packed, routes: Routes) -> Tensor:
-    choices, experts = len(routes.order), len(routes.bounds) - 1
+def expert_product(x: Tensor, weights: Tensor | Packed, routes: Routes, gated: bool = False) -> Tensor:
     tensors: tuple[Tensor | None, ...]
     if isinstance(weights, Packed):
         tensors = weights.words, weights.scales, weights.row_scales
@@ -98,20 +112,21 @@ def expert_product(x: Tensor, weights: Tensor | Packed, routes: Routes) -> Tenso
     else:
         tensors = weights, None, None
         outputs, format, entries = weights.shape[1], None, 0
-    busy = 2 * triton.cdiv(choices, experts)  # the choices of an expert with twice its share
-    tiling = _tiling(x, few_rows=busy <= 32, packed=format is not None)
-    out = x.new_empty(choices, outputs)
-    _expert_product[(triton.cdiv(busy, tiling.rows), triton.cdiv(outputs, tiling.outputs), experts)](
+    tiling = _tiling(x, routes, packed=format is not None)
+    out = x.new_empty(routes.experts.numel(), outputs // 2 if gated else outputs)
+    _expert_product[(routes.tiles.numel() // tiling.rows * triton.cdiv(outputs, tiling.outputs),)](
         x,
         *tensors,
-        routes.order,
-        routes.bounds,
+        routes.tiles,
+        routes.owners,
         out,
-        choices // len(x),
+        routes.tiles.shape[1],
+        len(out) // len(x),
         outputs,
         x.shape[1],
         format,
         entries,
+        gated,
         tiling.rows,
         tiling.outputs,
         tiling.stages,

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from ..layouts import Routes
 
+_TAKEN = tl.constexpr(-(2**31) + 1)  # below the key of any merit
+
 
 @triton.jit
 def _route(
@@ -25,23 +27,24 @@ def _route(
     row = tl.program_id(0).to(tl.int64)
     expert = tl.arange(0, BE)
     choice = tl.arange(0, BK)
-    x = tl.load(logits_ptr + row * STRIDE + expert, expert < E, -float("inf"))
-    if bias_ptr is None:
-        scores = tl.exp(x - tl.max(x))
-        scores = scores / tl.sum(scores)
-        merits = x
-    else:
-        scores = tl.sigmoid(x)
-        merits = scores + tl.load(bias_ptr + expert, expert < E, 0)
-    # A padding row can hold NaN, and must still name real experts.
-    merits = tl.where(expert < E, tl.where(merits > -1e30, merits, -1e30), -float("inf"))
+    logits_ptr += row * STRIDE
+    x = tl.load(logits_ptr + expert, expert < E, -float("inf"))
+    merits = x if bias_ptr is None else tl.sigmoid(x) + tl.load(bias_ptr + expert, expert < E, 0)
+    # A warp finds its largest integer in one instruction, so the merits become integers in the same order. That also
+    # lets a padding row, which can hold NaN, name real experts.
+    bits = merits.to(tl.int32, bitcast=True)
+    keys = tl.where(expert < E, tl.maximum(bits ^ (bits >> 31 & 0x7FFFFFFF), _TAKEN + 1), _TAKEN)
     experts = tl.zeros((BK,), tl.int32)
-    weights = tl.zeros((BK,), tl.float32)
-    for i in range(K):
-        best = tl.argmax(merits, 0)
+    for i in tl.static_range(K):
+        best = tl.min(tl.where(keys == tl.max(keys), expert, BE))
         experts = tl.where(choice == i, best, experts)
-        weights = tl.where(choice == i, tl.sum(tl.where(expert == best, scores, 0)), weights)
-        merits = tl.where(expert == best, -float("inf"), merits)
+        keys = tl.where(expert == best, _TAKEN, keys)
+    chosen = tl.load(logits_ptr + experts, choice < K, -float("inf"))
+    if bias_ptr is None:
+        largest = tl.max(x)
+        weights = tl.exp(chosen - largest) / tl.sum(tl.exp(x - largest))
+    else:
+        weights = tl.sigmoid(chosen)
     if NORMALISE:
         weights /= tl.sum(weights) + 1e-20
     tl.store(experts_ptr + row * K + choice, experts, choice < K)
@@ -50,29 +53,42 @@ def _route(
 
 @triton.jit(do_not_specialize=["choices"])
 def _sort_choices(
-    experts_ptr: tl.tensor, order_ptr: tl.tensor, bounds_ptr: tl.tensor, choices: tl.tensor, BLOCK: tl.constexpr
+    experts_ptr: tl.tensor,
+    tiles_ptr: tl.tensor,
+    owners_ptr: tl.tensor,
+    choices: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
-    """Each expert counts the choices of those before it, then lists its own."""
+    """Each expert counts the choices of those before it, and then fills its own tiles."""
     expert = tl.program_id(0)
     lane = tl.arange(0, BLOCK)
     earlier = tl.zeros((BLOCK,), tl.int32)
     for first in range(0, choices, BLOCK):
         earlier += (tl.load(experts_ptr + first + lane, first + lane < choices, expert) < expert).to(tl.int32)
-    at = tl.sum(earlier)
-    tl.store(bounds_ptr + expert, at)
+    before = tl.sum(earlier)
+    first_tile = tl.minimum(before, expert + before // WIDTH)
+    at = first_tile * WIDTH
     for first in range(0, choices, BLOCK):
         mine = (tl.load(experts_ptr + first + lane, first + lane < choices, -1) == expert).to(tl.int32)
-        tl.store(order_ptr + at + tl.cumsum(mine, 0) - 1, first + lane, mine > 0)
+        tl.store(tiles_ptr + at + tl.cumsum(mine, 0) - 1, first + lane, mine > 0)
         at += tl.sum(mine)
+    before += at - first_tile * WIDTH
+    end_tile = tl.minimum(before, expert + 1 + before // WIDTH)
+    for first in range(at, end_tile * WIDTH, BLOCK):
+        tl.store(tiles_ptr + first + lane, -1, first + lane < end_tile * WIDTH)
+    for first in range(first_tile, end_tile, BLOCK):
+        tl.store(owners_ptr + first + lane, expert, first + lane < end_tile)
 
 
 def route(logits: Tensor, bias: Tensor | None, k: int, normalise: bool, gain: float) -> Routes:
     rows, count = logits.shape
+    length, width = Routes.tiles_shape(rows * k, count)
     experts = logits.new_empty(rows, k, dtype=torch.int32)
-    routes = Routes(experts, logits.new_empty(rows, k), experts.new_empty(rows * k), experts.new_empty(count + 1))
+    routes = Routes(experts, logits.new_empty(rows, k), experts.new_empty(length, width), experts.new_empty(length))
     blocks = triton.next_power_of_2(count), triton.next_power_of_2(k)
     _route[(rows,)](logits, bias, *routes[:2], logits.stride(0), count, k, normalise, gain, *blocks, num_warps=1)
-    _sort_choices[(count + 1,)](experts, *routes[2:], rows * k, 512)
+    _sort_choices[(count,)](experts, *routes[2:], rows * k, width, 512)
     return routes
 
 

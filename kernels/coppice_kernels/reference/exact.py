@@ -42,11 +42,12 @@ def _gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
     return torch.cat([pointwise.gated_norm(_alone(x, row), _alone(gate, row), weight, eps) for row in range(len(x))])
 
 
-def _expert_product(x: Tensor, weights: Tensor | Packed, routes: Routes) -> Tensor:
+def _expert_product(x: Tensor, weights: Tensor | Packed, routes: Routes, gated: bool = False) -> Tensor:
     def one_row(row: int, inputs: Tensor) -> Tensor:
         return experts.expert_product(inputs.clone(), weights, routes._replace(experts=routes.experts[row, None]))
 
-    return torch.cat([one_row(row, inputs) for row, inputs in enumerate(x.chunk(len(routes.experts)))])
+    out = torch.cat([one_row(row, inputs) for row, inputs in enumerate(x.chunk(len(routes.experts)))])
+    return _silu_mul(out) if gated else out
 
 
 def _combine(outputs: Tensor, weights: Tensor, shared: Tensor | None, gate: Tensor | None) -> Tensor:

@@ -16,9 +16,19 @@ def route(logits: Tensor, bias: Tensor | None, k: int, normalise: bool, gain: fl
     weights = scores.gather(1, experts)
     if normalise:
         weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
-    order = experts.flatten().argsort(stable=True)
-    bounds = torch.searchsorted(experts.flatten()[order], torch.arange(logits.shape[1] + 1, device=logits.device))
-    return Routes(experts.int(), weights * gain, order.int(), bounds.int())
+    return Routes(experts.int(), weights * gain, *_in_tiles(experts.flatten(), logits.shape[1]))
+
+
+def _in_tiles(experts: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`Routes.tiles` and `Routes.owners`, from each choice's expert."""
+    length, width = Routes.tiles_shape(len(experts), count)
+    experts, order = experts.sort(stable=True)
+    choice, expert, tile = (torch.arange(n, device=experts.device) for n in (len(experts), count, length))
+    before = torch.searchsorted(experts, expert)
+    first_tiles = torch.minimum(before, expert + before // width)
+    tiles = order.new_full((length * width,), -1)
+    tiles[(first_tiles * width - before)[experts] + choice] = order
+    return tiles.view(length, width).int(), torch.searchsorted(first_tiles, tile, right=True).int() - 1
 
 
 def combine(outputs: Tensor, weights: Tensor, shared: Tensor | None, gate: Tensor | None) -> Tensor:

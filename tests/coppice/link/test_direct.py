@@ -10,7 +10,7 @@ from coppice.engine.process_executor import ProcessExecutor, Rank
 from coppice.link.processes import RankProcesses, visible_gpus
 from coppice.link.trial import connect
 from coppice.pair import resolve
-from tests.checkpoints import DEVICE, random_prompt
+from tests.checkpoints import DEVICE, greedy, random_prompt
 from tests.parity import PROMPTS, config
 
 GPU = DEVICE == "cuda"
@@ -59,6 +59,17 @@ def test_two_ranks_give_one_ranks_tokens_and_rounds(ranks, way):
     wanted = answers(Engine(settings))
     assert max(wanted[0][1]) > 1
     assert answers(on_two(ranks, way, settings)) == wanted
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["smollm3", "next-hybrid", "kimi"])
+@pytest.mark.parametrize("speculation", ["off", "chain", "tree"])
+def test_two_ranks_give_transformers_tokens(ranks, tiny, family, speculation):
+    model, prompts = tiny(family), [random_prompt(length) for length in (3, 70)]
+    limits = {"max_num_seqs": 1, "max_num_batched_tokens": 64, "num_gpu_blocks_override": 8, "max_model_len": 128}
+    engine = on_two(ranks, "host", model.config(speculation=speculation, tree_nodes=16, **limits))
+    done = generate(engine, prompts, SamplingParams(max_tokens=12))
+    assert [answer.token_ids for answer in done] == [greedy(model.oracle, prompt, 12) for prompt in prompts]
 
 
 @pytest.mark.gpu
