@@ -19,7 +19,9 @@ from . import hardware
 def run_as_sm86(*, whole_gpu: bool) -> None:
     """Call before any kernel is launched. Grids are for an A6000's multiprocessors, or for all of this GPU's."""
     os.environ["TRITON_OVERRIDE_ARCH"] = "sm86"
-    os.environ["TRITON_CACHE_DIR"] = str(Path(triton.knobs.cache.dir) / "as-sm86")  # these binaries fit no A6000
+    cache = Path(triton.knobs.cache.dir)
+    if cache.name != "as-sm86":  # a child process inherits it
+        os.environ["TRITON_CACHE_DIR"] = str(cache / "as-sm86")  # these binaries fit no A6000
     make_ptx = CUDABackend.make_ptx
 
     def make_ampere_ptx(backend: Any, module: Any, metadata: Any, options: Any, capability: int) -> str:

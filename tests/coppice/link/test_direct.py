@@ -10,6 +10,7 @@ from coppice.engine.process_executor import ProcessExecutor, Rank
 from coppice.link.processes import RankProcesses, visible_gpus
 from coppice.link.trial import connect
 from coppice.pair import resolve
+from coppice_kernels.fused.as_sm86 import run_as_sm86
 from tests.checkpoints import DEVICE, greedy, random_prompt
 from tests.parity import PROMPTS, config
 
@@ -24,6 +25,8 @@ class Sharer(Rank):
     def __init__(self, rank, *rest):
         """NCCL refuses two ranks on one GPU unless it takes them for two hosts."""
         os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_IB_DISABLE="1", NCCL_NET="Socket", NCCL_NET_PLUGIN="none")
+        if "TRITON_OVERRIDE_ARCH" in os.environ:  # the parent has --as-sm86
+            run_as_sm86(whole_gpu=False)
         super().__init__(rank, *rest)
 
 
