@@ -22,9 +22,8 @@ from coppice.steps.results import PendingResult, StepResult
 from coppice.workers import constraints
 from coppice.workers.drafters.formats import Tokens
 from coppice.workers.group import Workers, load_drafter
-from coppice.workers.kernel_check import check_once
+from coppice.workers.kernel_check import check_kernels
 from coppice.workers.sample_answers import SampleAnswer, sample_answers
-from coppice_kernels import ops_for
 from coppice_kernels.layouts import TREE
 
 from .mailboxes import Address, Mailbox, Ticket, driver_files
@@ -102,8 +101,7 @@ class TargetActor(_Shell):
         self._workers = Workers.load(
             pair, self.device, self._member.ranks, with_drafter=pair.config.placement == "fused"
         )
-        if self.device.type == "cuda" and pair.config.check_kernels:
-            check_once(self._workers.target, ops_for(self.device), torch.cuda.get_device_name(self.device))
+        check_kernels(self._workers.target, self._workers.drafter)
         self._launched: deque[PendingResult] = deque()  # the steps whose results have not been asked for
         constraints.load_vocabulary(pair)
 
@@ -166,6 +164,7 @@ class TargetActor(_Shell):
 class DrafterActor(_Shell):
     def load(self, pair: Pair) -> None:
         self._worker = load_drafter(pair, self.device)
+        check_kernels(self._worker)
 
     def memory(self) -> list[MemoryReport]:
         return [self._worker.memory()]

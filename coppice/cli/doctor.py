@@ -1,22 +1,24 @@
-"""Check a set-up, time its rounds, or write the config that a drafter lacks. The status is 1 if a problem is found."""
+"""Check a set-up, time or tune its rounds, or write a drafter's missing config. The status is 1 for a problem."""
 
 import argparse
 import logging
 from collections.abc import Iterator
 from dataclasses import asdict, fields, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
 from ..config import EngineConfig, ServerConfig
+from ..devices import choose_device
 from ..doctor.drafters import bare_weights, check_drafter, repair
 from ..doctor.findings import GIB, Finding
 from ..doctor.host import Host, check_host, this_host
-from ..doctor.link import check_link, link_here
+from ..doctor.link import LinkTrials, check_link, link_here
 from ..doctor.memory import Fit
 from ..doctor.projection import HOST_MEMORY
 from ..doctor.ranks import choose_ranks
 from ..doctor.speed import Load
+from ..doctor.tune import tune
 from ..doctor.vision import check_vision
 from ..errors import ConfigError
 from ..link.processes import visible_gpus
@@ -33,7 +35,9 @@ log = logging.getLogger(__name__)
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("config", nargs="?", help="a file such as cluster.yaml, in place of the settings; or the model")
-    parser.add_argument("--speed", action="store_true", help="time a round and its parts, and name the largest gap")
+    timing = parser.add_mutually_exclusive_group()
+    timing.add_argument("--speed", action="store_true", help="time a round and its parts, and name the largest gap")
+    timing.add_argument("--tune", action="store_true", help="find and store the kernels' best tilings for these GPUs")
     parser.add_argument(
         "--json", action="store_true", help="with --speed: print one object, with versions and hardware"
     )
@@ -106,17 +110,19 @@ def _check_set_up(pair: Pair, host: Host, size_given: bool, *, has_the_gpus: boo
         yield from check_host(host, config)
         yield Finding("problem", "GPUs", text)
         return
+    trials = LinkTrials(config.link)
     if size_given or len(host.gpus) == 1:
         fit = Fit(pair, host.gpus)
     else:
-        fit, reason = choose_ranks(pair, host.gpus, lambda: link_here(config.link) if has_the_gpus else HOST_MEMORY)
+        find_link = partial(link_here, config.link, trials) if has_the_gpus else lambda: HOST_MEMORY
+        fit, reason = choose_ranks(pair, host.gpus, find_link)
         yield Finding("ok", "GPUs", reason)
     ranks = fit.pair.config.tensor_parallel_size
     yield from check_host(host, fit.pair.config)
     yield from check_vision(fit.pair, on_gpu=True)
     yield from fit.findings()
     if ranks > 1 and has_the_gpus:
-        yield check_link(visible_gpus(ranks), config.link)
+        yield check_link(visible_gpus(ranks), trials)
 
 
 def _on_one_gpu(pair: Pair, host: Host) -> Pair:
@@ -184,7 +190,7 @@ def _set_ups(flags: argparse.Namespace) -> list[_SetUp]:
         if vars(flags).setdefault("model", flags.config) != flags.config:
             raise ConfigError(f"model is given twice, as {flags.config} and as --model {flags.model}; keep one")
     servers_own = {item.name for item in fields(ServerConfig)} - {item.name for item in fields(EngineConfig)}
-    kind = ServerConfig if flags.speed or servers_own & set(vars(flags)) else EngineConfig
+    kind = ServerConfig if flags.speed or flags.tune or servers_own & set(vars(flags)) else EngineConfig
     return [_SetUp(kind.from_flags(flags), "tensor_parallel_size" in flags)]
 
 
@@ -195,15 +201,33 @@ def _findings(flags: argparse.Namespace) -> Iterator[Finding]:
         yield from _examine(config, flags, size_given)
 
 
-def _time_rounds(flags: argparse.Namespace) -> None:
+def _one_set_up(flags: argparse.Namespace, flag: str) -> _SetUp:
     if flags.write or flags.measure or flags.prompts:
-        raise ConfigError("--speed times rounds on random prompts; run --write, --measure and --prompts without it")
-    (config, size_given, _), *others = _set_ups(flags)
+        raise ConfigError(f"{flag} times rounds on random prompts; run --write, --measure and --prompts without it")
+    set_up, *others = _set_ups(flags)
     if others:
-        raise ConfigError(f"{flags.config} has several applications, and --speed times one; give a file with that one")
+        raise ConfigError(f"{flags.config} has several applications, and {flag} times one; give a file with that one")
+    return set_up
+
+
+def _time_rounds(flags: argparse.Namespace) -> None:
+    config, size_given, _ = _one_set_up(flags, "--speed")
     host = _planned(_container(), flags.gpus)
     load = Load.from_flags(flags)
     doctor_speed.run(config, load, host, size_given=size_given, is_planned=bool(flags.gpus), as_json=flags.json)
+
+
+def _tuned(flags: argparse.Namespace) -> Iterator[Finding]:
+    if flags.gpus:
+        raise ConfigError("--tune times kernels on this machine's own cards; leave out --gpus")
+    config, size_given, _ = _one_set_up(flags, "--tune")
+    pair, host = resolve(config), _container()
+    if choose_device(config).type == "cpu":
+        yield Finding("ok", "tune", "there is nothing to tune, since this would run on CPU, and only GPUs use tilings")
+        return
+    pair = doctor_speed.fit_to(pair, host, size_given=size_given, is_planned=False).pair
+    check_weights(pair)  # so that a download does not take the time
+    yield from tune(pair, len(host.gpus), host.cpus)
 
 
 def run(flags: argparse.Namespace) -> int:
@@ -213,7 +237,7 @@ def run(flags: argparse.Namespace) -> int:
     if flags.json or "context" in flags or "streams" in flags:
         raise ConfigError("--json, --context and --streams are for --speed; add it, or leave them out")
     status = 0
-    for finding in _findings(flags):
+    for finding in _tuned(flags) if flags.tune else _findings(flags):
         print(finding, flush=True)
         if finding.level == "problem":
             status = 1

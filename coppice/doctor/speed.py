@@ -13,6 +13,7 @@ import torch
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
+from coppice_kernels import tuning
 from coppice_kernels.layouts import PAGE_SIZE
 
 from ..bench.probes import weight_bytes
@@ -121,6 +122,7 @@ def measured(pair: Pair, load: Load, context: int) -> dict[str, Any]:
     }
     floors = {part: size / found["read_gb_per_second"] / 1e6 for part, size in sizes.items()}
     facts = {name: found[name] for name in ("device", "link", "read_gb_per_second", "prefill_seconds")}
+    facts["tuned_tilings"] = len(tuning.winners)
     return _report(pair, stages, floors, projected=False, nodes=nodes, context=context, streams=load.streams, **facts)
 
 
@@ -148,7 +150,11 @@ def projected(pair: Pair, load: Load, context: int, card_bytes: int) -> dict[str
 def _report(pair: Pair, stages: Mapping[str, float], floors: Mapping[str, float], **facts: Any) -> dict[str, Any]:
     gaps = {part: stages.get(part, 0) - floors.get(part, 0) for part in PARTS}
     part = max(gaps, key=gaps.__getitem__)
-    remedy = _remedy(part, pair, facts["nodes"], facts["streams"], on_cpu=facts["device"] == "cpu")
+    on_cpu = facts["device"] == "cpu"
+    remedy = _remedy(part, pair, facts["nodes"], facts["streams"], on_cpu=on_cpu)
+    has_tilings = part == "drafting" or (part in ("products", "attention") and not pair.config.exact)
+    if has_tilings and not on_cpu and facts.get("tuned_tilings") == 0:
+        remedy = f"run `coppice doctor --tune`, since the tilings were chosen on another card. If it stays: {remedy}"
     return {
         "format_version": 1,
         **facts,

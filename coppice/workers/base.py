@@ -24,6 +24,7 @@ from .needs import Needs, StepBytes
 from .offload.mover import Mover
 from .offload.origin import Watch
 from .shapes import round_shapes
+from .tilings import card_name, use_stored_tilings
 
 # The rows that a step committed, from which the drafter makes its context: int32 [rows, feature_width]; see PLACE.
 Features = Tensor
@@ -54,6 +55,7 @@ class Worker(ABC):
     def __init__(self, pair: Pair, spec: StackSpec, device: torch.device, ranks: int = 1, snapshots: int = 0) -> None:
         if device.type == "cuda":
             _check_head_sizes(spec)
+            use_stored_tilings(card_name(device))
         self.pair = pair
         self._watch = Watch(pair)
         self.device = device

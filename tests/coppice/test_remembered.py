@@ -2,7 +2,7 @@
 
 import pytest
 
-from coppice.remembered import remembered
+from coppice.remembered import file_of, recall, remembered
 
 
 @pytest.fixture(autouse=True)
@@ -28,3 +28,11 @@ def test_a_damaged_or_foreign_file_is_replaced(folder, text):
 def test_a_folder_that_cannot_be_written_costs_only_the_repeat(folder, caplog):
     folder.write_text("a file is in the way")
     assert remembered("a", 1, lambda: 7) == 7 and "will be repeated" in caplog.text
+
+
+def test_a_changed_digit_or_another_things_file_counts_as_absent(folder):
+    remembered("a", 1, lambda: 1234)
+    (file,) = folder.iterdir()
+    file_of("a", 2).write_bytes(file.read_bytes())
+    file.write_text(file.read_text().replace('"result": 1234', '"result": 1284'))
+    assert recall("a", 1) is None and recall("a", 2) is None

@@ -6,7 +6,7 @@ import time
 import pytest
 import torch
 
-from coppice.doctor.link import check_link
+from coppice.doctor.link import LinkTrials, check_link
 from coppice.errors import ConfigError
 from coppice.link import trial
 from coppice.link.member import Member, Timing
@@ -135,5 +135,5 @@ def test_the_doctor_gets_past_a_faulty_way_and_reports_the_speed(monkeypatch, fa
     monkeypatch.setenv("FAULT", fault)
     monkeypatch.setattr(trial, "TRIAL_SECONDS", 1)
     monkeypatch.setattr(trial, "_ways", lambda *_: [Way("gloo"), Way("host")])
-    finding = check_link(["", ""], "auto", Faulty)
+    finding = check_link(["", ""], LinkTrials("auto", Faulty))
     assert finding.level == "warning" and finding.text.startswith("sums go by host memory") and cause in finding.text
