@@ -93,6 +93,15 @@ def titled(processes, word):
     return found
 
 
+def shm_files(processes):
+    """Those in /dev/shm that these have mapped. Other programs may be using that folder too."""
+    names = set()
+    for process in processes:
+        with suppress(OSError):
+            names |= {line.split()[-1] for line in Path(f"/proc/{process.pid}/maps").read_text().splitlines()}
+    return {Path(name) for name in names if name.startswith("/dev/shm/")}
+
+
 @contextmanager
 def running(command, log, ready, stop=signal.SIGTERM, **options):
     """A process, once it has printed `ready`."""

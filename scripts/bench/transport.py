@@ -32,6 +32,7 @@ from coppice.text.tokenizer import Tokenizer, has_tokenizer
 from scripts.bench.give_tokenizer import give_tokenizer
 from scripts.bench.harness import SHAPES, Parser, free_memory, report
 from serve_app.cluster.private_ray import started_ray
+from tests.servers import shm_files
 
 QUESTIONS = (
     "Write a Python class for a stack, with push, pop and peek.",
@@ -56,6 +57,9 @@ class Answer:
     @property
     def content(self) -> tuple[str, int, list[int]]:
         return self.text, self.tokens, self.rounds_by_length
+
+
+Ask = Callable[[list[int], SamplingParams], Answer]
 
 
 @dataclass
@@ -88,14 +92,14 @@ def model_workload(model: str, drafter: str | None, base: ServerConfig, tokens: 
     return Workload(Path(model).name, config, prompts, SamplingParams(max_tokens=tokens))
 
 
-def answer_all(workload: Workload, ask: Callable[[list[int], SamplingParams], Answer]) -> list[Answer]:
+def answer_all(workload: Workload, ask: Ask) -> list[Answer]:
     ask(workload.prompts[0], replace(workload.sampling, max_tokens=8))  # a warm-up
     return [ask(prompt, workload.sampling) for prompt in workload.prompts]
 
 
-def in_process(workload: Workload) -> list[Answer]:
-    engine = Engine(workload.config)
-    tokenizer = Tokenizer(workload.config.model)
+def in_process(config: ServerConfig) -> Ask:
+    engine = Engine(config)
+    tokenizer = Tokenizer(config.model)
 
     def ask(prompt: list[int], sampling: SamplingParams) -> Answer:
         (done,) = generate(engine, [prompt], sampling)
@@ -104,10 +108,10 @@ def in_process(workload: Workload) -> list[Answer]:
         seconds = done.prefill_seconds + done.decode_seconds
         return Answer(tokenizer.decode(done.token_ids), len(done.token_ids), by_length, seconds, done.decode_seconds)
 
-    return answer_all(workload, ask)
+    return ask
 
 
-def over_http(workload: Workload, client: httpx.Client) -> list[Answer]:
+def over_http(client: httpx.Client) -> Ask:
     def ask(prompt: list[int], sampling: SamplingParams) -> Answer:
         body = {
             "prompt": prompt,
@@ -135,7 +139,7 @@ def over_http(workload: Workload, client: httpx.Client) -> list[Answer]:
         tokens = chunks[-1]["usage"]["completion_tokens"]
         return Answer(text, tokens, by_length, times[-1] - began, times[-1] - times[0])
 
-    return answer_all(workload, ask)
+    return ask
 
 
 def speeds(answers: list[Answer]) -> Figures:
@@ -191,12 +195,12 @@ def serving(config: ServerConfig) -> Iterator[None]:
 
 def served(workload: Workload, transport: str, wanted: list[Answer], url: str) -> Figures:
     changes: Any = OTHER_WAYS.get(transport, {"transport": transport})
-    earlier_files = set(Path("/dev/shm").iterdir())
     with serving(replace(workload.config, **changes)), httpx.Client(base_url=url, timeout=90) as client:
-        answers = over_http(workload, client)
+        answers = answer_all(workload, over_http(client))
         figures = speeds(answers) | idle_cores()
+        files = shm_files(psutil.Process().children(recursive=True))
     figures["times_the_engines_round"] = round(figures["round_ms"] / speeds(wanted)["round_ms"], 3)
-    figures["left_in_shm"] = sorted(file.name for file in set(Path("/dev/shm").iterdir()) - earlier_files)
+    figures["left_in_shm"] = sorted(file.name for file in files if file.exists())
     if workload.has_real_weights and transport != "off":
         figures["equal"] = [answer.content for answer in answers] == [answer.content for answer in wanted]
     return figures
@@ -216,7 +220,7 @@ def run(workloads: list[Workload], transports: list[str], port: int) -> bool:
     serve.start(http_options={"host": "127.0.0.1", "port": port}, logging_config={"log_level": "WARNING"})
     all_well = True
     for workload in workloads:
-        wanted = in_process(workload)
+        wanted = answer_all(workload, in_process(workload.config))
         free_memory()
         report_run(workload, "in process", speeds(wanted))
         for transport in transports:
@@ -231,6 +235,22 @@ def run(workloads: list[Workload], transports: list[str], port: int) -> bool:
     return all_well
 
 
+@contextmanager
+def ray_for(as_sm86: bool) -> Iterator[None]:
+    """With `as_sm86`, both its actors and this process run an A6000's kernels."""
+    hook = {"worker_process_setup_hook": "scripts.bench.transport.use_sm86"} if as_sm86 else None
+    with started_ray(num_cpus=1, runtime_env=hook):
+        if as_sm86:  # only now, or the workers would inherit a folder for kernels and make another inside it
+            use_sm86()
+        yield
+
+
+def use_sm86() -> None:
+    from coppice_kernels.fused.as_sm86 import run_as_sm86
+
+    run_as_sm86(whole_gpu=True)
+
+
 def main() -> int:
     parser = Parser(__doc__)
     parser.add_argument("--shapes", nargs="*", default=[], help="folders, or names in scripts/shapes; see NAME-dflash")
@@ -240,6 +260,7 @@ def main() -> int:
     parser.add_argument("--tree-nodes", type=int, default=32)
     parser.add_argument("--tokens", type=int, default=200, help="the most in each answer")
     parser.add_argument("--port", type=int, default=8471)
+    parser.add_argument("--as-sm86", action="store_true", help="on a Hopper GPU, run the kernels that an A6000 gets")
     flags = parser.parse_args()
     base = ServerConfig(
         tree_nodes=flags.tree_nodes,
@@ -248,7 +269,7 @@ def main() -> int:
         enable_prefix_caching=False,
         step_timeout=60,
     )
-    with tempfile.TemporaryDirectory() as scratch, started_ray(num_cpus=1):
+    with tempfile.TemporaryDirectory() as scratch, ray_for(flags.as_sm86):
         workloads = [shapes_workload(name, base, flags.tokens, Path(scratch)) for name in flags.shapes]
         if flags.model:  # first, since it shows soonest whether a transport is right
             workloads.insert(0, model_workload(flags.model, flags.drafter, base, flags.tokens))

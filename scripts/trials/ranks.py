@@ -7,11 +7,11 @@ python -m scripts.trials.ranks memory    what rank 0 and the drafter hold for th
 
 import argparse
 import json
-import os
 import signal
 import subprocess
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,28 +20,26 @@ import psutil
 
 from coppice import Engine, EngineConfig, Request, SamplingParams, generate
 from coppice.pair import resolve
-from serve_app.cluster.private_ray import started_ray
+from scripts.trials.one_card import ray_on_one_card
 
 ROOT = Path(__file__).resolve().parents[2]
 
 
-def on_two_ranks(config: EngineConfig) -> tuple[Engine, Any]:
+@contextmanager
+def on_two_ranks(config: EngineConfig) -> Iterator[tuple[Engine, Any]]:
     import ray
 
-    from actors import executor, shells
-    from actors.placement import Place, Placement
+    from actors.executor import RayExecutor
+    from actors.placement import place
 
-    class Rank(shells.TargetActor):
-        def join(self, config: EngineConfig, rank: int, meeting_file: str) -> None:
-            """NCCL refuses two ranks on one GPU unless it takes them for two hosts."""
-            os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_IB_DISABLE="1", NCCL_NET="Socket", NCCL_NET_PLUGIN="none")
-            super().join(config, rank, meeting_file)
-
-    setattr(executor, "TargetActor", Rank)  # noqa: B010
-    config, share = replace(config, tensor_parallel_size=2), Place(0, 0.09)
-    placement = Placement([{"GPU": 0.3}], [share, share], share if config.placement == "split" else None)
-    actors = executor.RayExecutor(resolve(config), placement, ray.util.placement_group(placement.bundles))
-    return Engine(config, _executor=actors), actors
+    config = replace(config, tensor_parallel_size=2)
+    placement = place(config, node_gpus=2)
+    group = ray.util.placement_group(placement.bundles)
+    try:
+        actors = RayExecutor(resolve(config), placement, group)
+        yield Engine(config, _executor=actors), actors
+    finally:
+        ray.util.remove_placement_group(group)
 
 
 def agree() -> None:
@@ -66,12 +64,12 @@ def agree() -> None:
         (replace(config, link="auto", placement="fused"), signal.SIGSTOP),
     ]
     for changed, fault in ways:
-        engine, actors = on_two_ranks(changed)
         way = f"{changed.placement}, {changed.transport}, link {changed.link}"
-        if answers(engine) != wanted:
-            raise SystemExit(f"{way}: two ranks differ from one")
-        print(f"{way}: one rank's tokens and rounds for {len(wanted)} requests; {actors.link}", flush=True)
-        print(f"after {fault.name} to rank 1: {error_after(fault, engine, actors, prompts[0])}", flush=True)
+        with on_two_ranks(changed) as (engine, actors):
+            if answers(engine) != wanted:
+                raise SystemExit(f"{way}: two ranks differ from one")
+            print(f"{way}: one rank's tokens and rounds for {len(wanted)} requests; {actors.link}", flush=True)
+            print(f"after {fault.name} to rank 1: {error_after(fault, engine, actors, prompts[0])}", flush=True)
 
 
 def error_after(fault: signal.Signals, engine: Engine, actors: Any, prompt: list[int]) -> str:
@@ -101,17 +99,16 @@ def memory() -> None:
     """The cache is allocated whole at the start, so full prefill chunks and the widest rounds reach the peak."""
     shapes = ROOT / "scripts/shapes/qwen3.6-27b"
     config = EngineConfig(model=str(shapes), drafter=f"{shapes}-dflash", load_format="dummy")
-    engine, actors = on_two_ranks(
-        replace(config, tree_nodes=64, max_num_seqs=4, max_model_len=131072, num_gpu_blocks_override=2048)
-    )
+    config = replace(config, tree_nodes=64, max_num_seqs=4, max_model_len=131072, num_gpu_blocks_override=2048)
     prompts = [[stream] * length for stream, length in enumerate((2100, 60, 60, 60))]
-    done = list(generate(engine, prompts, SamplingParams(max_tokens=5, ignore_eos=True), 4))
     held = {}
-    for name, where in actors.whereabouts().items():  # what the driver gets back as each process ends
-        before = used_gib()
-        psutil.Process(where["pid"]).kill()
-        time.sleep(3)
-        held[name] = round(before - used_gib(), 2)
+    with on_two_ranks(config) as (engine, actors):
+        done = list(generate(engine, prompts, SamplingParams(max_tokens=5, ignore_eos=True), 4))
+        for name, where in actors.whereabouts().items():  # what the driver gets back as each process ends
+            before = used_gib()
+            psutil.Process(where["pid"]).kill()
+            time.sleep(3)
+            held[name] = round(before - used_gib(), 2)
     print(json.dumps({"tokens": [len(d.token_ids) for d in done], "held_gib": held}), flush=True)
 
 
@@ -120,7 +117,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("trial", choices=trials)
     trial = trials[parser.parse_args().trial]
-    with started_ray(num_cpus=4):
+    with ray_on_one_card(ranks=2, num_cpus=4):
         trial()
 
 

@@ -2,11 +2,13 @@
 
 It uses one of the tests' tiny models in float32, and needs the `dev` extra. It fails unless every finished
 answer is the one that plain decoding gives alone, every page and slot comes back, and memory is flat.
+Flags that it does not know go to the server. Ranks that outnumber the GPUs share the first.
 """
 
 import argparse
 import asyncio
 import json
+import multiprocessing
 import random
 import re
 import signal
@@ -15,7 +17,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -28,21 +30,26 @@ from coppice.pair import resolve
 from coppice.text.tokenizer import Tokenizer
 from coppice.workers.group import Workers
 from tests.checkpoints import PARITY
-from tests.servers import free_port, is_alive, running, talking_hybrid, titled
+from tests.servers import free_port, is_alive, running, shm_files, talking_hybrid, titled
 
 SLOTS, PAGES = 12, 20
 FLAGS = f"--dtype=float32 --tree-nodes=8 --max-num-seqs={SLOTS} --num-gpu-blocks-override={PAGES} --step-timeout=30"
 LEARN_STORE_GB = 0.002  # so that it is soon full
 TIER_PAGES = {"host": 40, "disk": 120}  # the sizes, in the target's pages: small enough to churn
-FAULTS = {  # by the share of requests done
-    0.08: ("DrafterActor", signal.SIGKILL),
-    0.16: ("TargetActor", signal.SIGKILL),
-    0.24: ("coppice:Router", signal.SIGKILL),
-    0.32: ("TargetActor", signal.SIGSTOP),
+FAULTS = {
+    "killed-drafter": ("DrafterActor", signal.SIGKILL),
+    "killed-rank": ("TargetActor", signal.SIGKILL),
+    "killed-router": ("coppice:Router", signal.SIGKILL),
+    "frozen-rank": ("TargetActor", signal.SIGSTOP),  # another rank is then left waiting inside a sum
 }
+BETWEEN_FAULTS = 0.08  # as a share of the requests
 TITLES = ("ray::ProxyActor", "coppice:Api", "coppice:Router", "DrafterActor", "TargetActor")
 # Memory is compared between these shares: the last replica has warmed up by the first, and is still busy at the second.
 COMPARED, MOST_GROWTH = (0.6, 0.99), 0.02
+
+
+def say(news: str) -> None:
+    print(time.strftime("%H:%M:%S"), news, file=sys.stderr, flush=True)
 
 
 @dataclass
@@ -75,6 +82,13 @@ def make_cases(count: int, vocabulary: int, rng: random.Random) -> Iterator[Case
         chunks = rng.randint(1, 8) if extras["stream"] and rng.random() < 0.08 else None
         prompt = tokens(40, 60) if growing else (rng.choice(openings) if rng.random() < 0.6 else []) + tokens(1, 80)
         yield Case(prompt, sampling, extras, patience, chunks)
+
+
+def answers_alone(plain: EngineConfig, cases: list[Case]) -> list[str]:
+    torch.set_num_threads(1)  # the model is too small for more
+    solos = generate(Engine(plain), [case.prompt for case in cases], [SamplingParams(**c.sampling) for c in cases])
+    decode = Tokenizer(plain.model).decode
+    return [decode(solo.token_ids) for solo in solos]
 
 
 def gpu_bytes(flags: argparse.Namespace, processes: list[psutil.Process]) -> int:
@@ -110,6 +124,7 @@ async def ask(client: httpx.AsyncClient, case: Case) -> str | None:
 
 async def load(url: str, server: psutil.Process, cases: list[Case], flags: argparse.Namespace) -> dict[str, Any]:
     waiting, done, memory = iter(cases), 0, []
+    files: set[Path] = set()
 
     def processes(title: str) -> list[psutil.Process]:
         return titled(server.children(recursive=True), title)
@@ -128,12 +143,14 @@ async def load(url: str, server: psutil.Process, cases: list[Case], flags: argpa
     async def reach(share: float) -> None:
         while done < share * len(cases):
             await asyncio.sleep(0.2)
-        print(f"{done} requests done, {await health()}", file=sys.stderr)
+        say(f"{done} requests done, {await health()}")
+        files.update(shm_files(server.children(recursive=True)))
 
     async def meddle() -> None:
-        for share, (title, number) in FAULTS.items():
-            await reach(share)
-            print(f"{number.name} to a {title}", file=sys.stderr)
+        for count, fault in enumerate(flags.faults, start=1):
+            await reach(count * BETWEEN_FAULTS)
+            title, number = FAULTS[fault]
+            say(f"{number.name} to a {title}")
             processes(title)[-1].send_signal(number)
             await asyncio.sleep(1)
         for share in COMPARED:
@@ -145,51 +162,54 @@ async def load(url: str, server: psutil.Process, cases: list[Case], flags: argpa
         await asyncio.gather(meddle(), *(work() for _ in range(flags.clients)))
         await asyncio.sleep(3)  # for the last hang-ups to arrive
         megabytes = {title: [round(sizes[title] / 2**20, 1) for sizes in memory] for title in memory[0]}
-        return {"health": await health(), "memory_mib": megabytes, "processes": [len(processes(t)) for t in TITLES]}
+        counts = [len(processes(title)) for title in TITLES]
+        return {"health": await health(), "memory_mib": megabytes, "processes": counts, "shm_files": files}
 
 
-def soak(flags: argparse.Namespace, folder: Path) -> list[str]:
+def server_command(flags: argparse.Namespace) -> list[str]:
+    shares_a_card = flags.device == "cuda" and flags.ranks > torch.cuda.device_count()
+    program = ["scripts.trials.one_card"] if shares_a_card else ["coppice", "serve"]
+    settings = [f"--tensor-parallel-size={flags.ranks}", f"--device={flags.device}"]
+    return [sys.executable, "-m", *program, *FLAGS.split(), f"--learn-store-gb={LEARN_STORE_GB}", *settings]
+
+
+def soak(flags: argparse.Namespace, server_flags: list[str], folder: Path) -> list[str]:
     if flags.model == "hybrid":
         talking_hybrid(folder)
     target, drafter = (str((folder if flags.model == "hybrid" else PARITY) / name) for name in ("target", "drafter"))
-    plain = EngineConfig(model=target, speculation="off", dtype="float32", enable_prefix_caching=False)
-    engine = Engine(replace(plain, device=flags.device))
-    cases, port = list(make_cases(flags.requests, engine.limits.vocab_size, random.Random(flags.seed))), free_port()
-    command = [sys.executable, "-m", "coppice", "serve", f"--model={target}", f"--drafter={drafter}", f"--port={port}"]
-    command += [*FLAGS.split(), f"--tensor-parallel-size={flags.ranks}", f"--device={flags.device}"]
-    command += [
-        f"--learn-store-gb={LEARN_STORE_GB}",
-        f"--transport={flags.transport}",
-        f"--disk-cache-dir={folder / 'cache'}",
-    ]
-    page_gib = Workers.load(resolve(replace(plain, device="cpu"))).memory()[0].page_bytes / 2**30
+    plain = EngineConfig(model=target, speculation="off", dtype="float32", device="cpu", enable_prefix_caching=False)
+    pair, port = resolve(plain), free_port()
+    cases = list(make_cases(flags.requests, pair.target.stack.vocab_size, random.Random(flags.seed)))
+    page_gib = Workers.load(pair).memory()[0].page_bytes / 2**30
+    command = [*server_command(flags), f"--model={target}", f"--drafter={drafter}", f"--port={port}"]
     command += [f"--{tier}-cache-gb={pages * page_gib}" for tier, pages in TIER_PAGES.items()]
-    earlier_files = set(Path("/dev/shm").iterdir())
-    with running(command, folder / "log", "is serving") as process:
-        server, began = psutil.Process(process.pid), time.monotonic()
-        report = asyncio.run(load(f"http://127.0.0.1:{port}", server, cases, flags))
-        report["seconds"], family = round(time.monotonic() - began), server.children(recursive=True)
+    command += [f"--disk-cache-dir={folder / 'cache'}", *server_flags]
+    log_file = flags.log or folder / "log"
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        solos = pool.apply_async(answers_alone, (plain, cases))
+        say("starting the server")
+        with running(command, log_file, "is serving") as process:
+            say("sending requests")
+            server, began = psutil.Process(process.pid), time.monotonic()
+            report = asyncio.run(load(f"http://127.0.0.1:{port}", server, cases, flags))
+            report["seconds"], family = round(time.monotonic() - began), server.children(recursive=True)
+        say("waiting for the answers of plain decoding")
+        wanted = solos.get()
     report["gpu_mib_left"] = gpu_bytes(flags, family) / 2**20
-    report["left_in_shm"] = sorted(file.name for file in set(Path("/dev/shm").iterdir()) - earlier_files)
+    report["left_in_shm"] = sorted(file.name for file in report.pop("shm_files") if file.exists())
     on_disk = sum(file.stat().st_size for file in (folder / "cache").glob("*/*"))
-    log = (folder / "log").read_text()
+    log = log_file.read_text()
     report["log_lines"] = log.count("\n")
     lines = [line for line in log.splitlines() if " finish=" in line]
     report["blamed"] = sorted(set(re.findall(r"((?:target rank \d+|drafter| and )+) did not finish", log)))
-    finished, decode = [case for case in cases if case.answer is not None], Tokenizer(target).decode
-    print(f"decoding {len(finished)} prompts alone", file=sys.stderr)
-    torch.set_num_threads(1)  # the model is too small for more
-    solos = generate(engine, [case.prompt for case in finished], [SamplingParams(**case.sampling) for case in finished])
-    wrong = [
-        f"{case} should be {decode(solo.token_ids)!r}"
-        for case, solo in zip(finished, solos, strict=True)
-        if str(case.answer).split() != decode(solo.token_ids).split()
-    ]
+    finished = [(case, text) for case, text in zip(cases, wanted, strict=True) if case.answer is not None]
+    wrong = [f"{case} should be {text!r}" for case, text in finished if str(case.answer).split() != text.split()]
     health, hits = report["health"], sum("cached_tokens=0 " not in line for line in lines)
     report["restores"] = {tier: sum(f"from_{tier}=0 " not in line for line in lines) for tier in TIER_PAGES}
     print(
         json.dumps(report | {"finished": len(finished), "wrong": len(wrong), "logged": len(lines), "prefix_hits": hits})
     )
+    named = [name for names in report["blamed"] for name in names.split(" and ")]
     checks = {
         "some request was left running": not (health["running"] or health["waiting"]),
         "pages or slots are missing": (health["free_pages"], health["free_slots"]) == (PAGES, SLOTS),
@@ -197,28 +217,30 @@ def soak(flags: argparse.Namespace, folder: Path) -> list[str]:
         "no trees shared a step with a prompt": health["mixed_steps"],
         "a lower tier gave no prefix": all(report["restores"].values()),
         "the disk tier passed its cap": on_disk <= TIER_PAGES["disk"] * page_gib * 2**30,
-        "the log does not name one hung rank": len(report["blamed"]) == 1 and " and " not in report["blamed"][0],
+        "the log does not name just the frozen rank": len(named) == ("frozen-rank" in flags.faults),
         "a replaced replica left a process": report["processes"] == [1, 1, 1, 1, flags.ranks],
         "memory grew": all(last <= first * (1 + MOST_GROWTH) for first, last in report["memory_mib"].values()),
         "nvidia-smi shows none of the server's processes": flags.device == "cpu" or report["memory_mib"]["GPU"][0],
         "GPU memory outlived the server": report["gpu_mib_left"] <= 0,
+        "a file in /dev/shm outlived the server": not report["left_in_shm"],
         "a process outlived the server": not any(is_alive(member.pid) for member in family),
     }
     return wrong + [fault for fault, holds in checks.items() if not holds]
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--model", choices=("hybrid", "parity"), default="hybrid", help="which tiny pair to serve")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--ranks", type=int, default=1)
-    parser.add_argument("--transport", default="refs")
+    parser.add_argument("--faults", nargs="*", choices=FAULTS, default=list(FAULTS), help="each costs a restart")
+    parser.add_argument("--log", type=Path, help="a file in which to keep the server's log")
     parser.add_argument("--seed", type=int, default=0)
-    flags = parser.parse_args()
+    flags, server_flags = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as folder:
-        faults = soak(flags, Path(folder))
+        faults = soak(flags, server_flags, Path(folder))
     print("\n".join(faults) or "passed")
     return int(bool(faults))
 
