@@ -168,25 +168,25 @@ class _Routes:
                     made = await self._intake.open_images(lambda: work(body, limits))
             return body, made
 
-    def _of_any_size(self, reply: dict[str, Any]) -> Response:
+    def _of_any_size(self, http: HttpRequest, reply: dict[str, Any]) -> Response:
         """A large reply takes a place until it has been read."""
         text = json.dumps(reply)
-        until_read = AsyncExitStack()
+        until_sent = AsyncExitStack()
         if len(text) > SOCKET_BYTES:
-            until_read.callback(self._places.take(1))
-        return HeldReply.whole(text, until_read.aclose)
+            until_sent.callback(self._places.take(http.scope, 1))
+        return HeldReply.whole(text, until_sent.aclose, self._places.unread(http.scope, 1))
 
     async def tokenize(self, http: HttpRequest) -> Response:
         _, reply = await self._read(
             http, TokenizeBody, lambda body, limits: body.tokenize(self._template, limits.max_model_len)
         )
-        return self._of_any_size(reply)
+        return self._of_any_size(http, reply)
 
     async def detokenize(self, http: HttpRequest) -> Response:
         _, reply = await self._read(
             http, DetokenizeBody, lambda body, limits: body.detokenize(self._template, limits.vocab_size)
         )
-        return self._of_any_size(reply)
+        return self._of_any_size(http, reply)
 
     async def count_tokens(self, http: HttpRequest) -> Response:
         _, (prompt,) = await self._read(http, MessageBody, lambda body, _: body.prompts(self._template))
@@ -194,20 +194,21 @@ class _Routes:
 
     def answering(self, kind: type[Generation]) -> Callable[[HttpRequest], Any]:
         async def answer(http: HttpRequest) -> Response:
-            self._places.check(1)  # a full server does not even parse
+            self._places.check(http.scope, 1)  # a full server does not even parse
             body, run = await self._read(
                 http, kind, lambda body, limits: body.prepare(self._name, self._template, self._defaults, limits)
             )
             async with AsyncExitStack() as until_answered:
-                until_answered.callback(self._places.take(len(run.choices)))
+                until_answered.callback(self._places.take(http.scope, len(run.choices)))
+                unread = self._places.unread(http.scope, len(run.choices))
                 await run.try_grammar(await self._limits())
                 reply = body.reply(run)
                 updates = run.updates(self._resumer.generate, self._metrics, self._log)
                 if not body.stream:
                     whole = await while_connected(http.receive, reply.whole(updates))
-                    return HeldReply.whole(json.dumps(whole), until_answered.pop_all().aclose)
+                    return HeldReply.whole(json.dumps(whole), until_answered.pop_all().aclose, unread)
                 events = await until_answered.enter_async_context(aclosing(reply.events(updates)))
-                return HeldReply.events(events, until_answered.pop_all().aclose)
+                return HeldReply.events(events, until_answered.pop_all().aclose, unread)
 
         return answer
 

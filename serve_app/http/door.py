@@ -1,9 +1,10 @@
 """Letting a request in: room for its body, a thread to parse it, a place among the open ones, a client to answer."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractContextManager, asynccontextmanager, contextmanager, suppress
 from typing import Self, TypeVar
 
 from fastapi import Request as HttpRequest
@@ -20,6 +21,8 @@ _LARGE_BYTES = 2**18
 _CLIENT_LEFT = 499  # nginx's status for it. Only the log sees it
 T = TypeVar("T")
 Closed = Callable[[], Awaitable[None]]
+Unread = AbstractContextManager[None]
+Client = tuple[str, str]  # its tenant and its address
 
 
 def _client_left() -> ApiError:
@@ -72,27 +75,49 @@ class Intake:
         return await asyncio.get_running_loop().run_in_executor(self._for_images, work)
 
 
+def _client_of(scope: Scope) -> Client:
+    host, _ = scope.get("client") or ("", 0)
+    return scope["state"]["tenant"].name, host
+
+
 class Places:
-    """The count of open engine requests. A place is taken in the very turn of the event loop that finds it free."""
+    """The count of open engine requests. A place is taken in the very turn of the event loop that finds it free.
+
+    A finished reply that has not been read takes memory for as long as its connection lasts. It keeps its places, but
+    they count only against its own client, so one that never reads cannot shut the others out.
+    """
 
     def __init__(self, most: int) -> None:
         self._most = most
         self._taken = 0
+        self._unread: Counter[Client] = Counter()
 
-    def check(self, count: int) -> None:
-        is_idle = self._taken == 0  # an idle server takes any request, however many choices it has
-        if not is_idle and self._taken + count > self._most:
-            raise _too_busy(f"{self._taken} requests are open and max_open_requests is {self._most}")
+    def check(self, scope: Scope, count: int) -> None:
+        unread = self._unread[_client_of(scope)]
+        taken = self._taken + unread
+        is_idle = taken == 0  # an idle server takes any request, however many choices it has
+        if not is_idle and taken + count > self._most:
+            cause = f", {unread} of them with replies that this client has not read," if unread else ""
+            raise _too_busy(f"{taken} requests are open{cause} and max_open_requests is {self._most}")
 
-    def take(self, count: int) -> Callable[[], None]:
+    def take(self, scope: Scope, count: int) -> Callable[[], None]:
         """Returns the function that gives them back."""
-        self.check(count)
+        self.check(scope, count)
         self._taken += count
 
         def give_back() -> None:
             self._taken -= count
 
         return give_back
+
+    @contextmanager
+    def unread(self, scope: Scope, count: int) -> Iterator[None]:
+        held = Counter({_client_of(scope): count})
+        self._unread += held
+        try:
+            yield
+        finally:
+            self._unread -= held
 
 
 async def _client_gone(receive: Receive) -> None:
@@ -117,28 +142,30 @@ async def while_connected(receive: Receive, work: Awaitable[T]) -> T:
 
 
 class HeldReply(StreamingResponse):
-    """A reply whose request stays open until the client has read it.
+    """A reply that is accounted for until the client has read it.
 
-    Serve's proxy takes all that it is sent, and keeps it for as long as the client does not read. It says that the
-    connection is over only once the reply's end has gone out. However that ends, and even if the reply never starts,
-    `closed` is awaited.
+    `closed` is awaited once it has been sent, however that ends, and even if it never starts. But Serve's proxy takes
+    all that it is sent, and keeps it for as long as the client does not read. It says that the connection is over only
+    once the reply's end has gone out. That time is spent within `unread`.
     """
 
-    def __init__(self, parts: AsyncIterator[str], headers: dict[str, str], closed: Closed) -> None:
+    def __init__(self, parts: AsyncIterator[str], headers: dict[str, str], closed: Closed, unread: Unread) -> None:
         super().__init__(parts, headers=headers)
         self._closed = closed
+        self._unread = unread
 
     @classmethod
-    def events(cls, events: AsyncIterator[str], closed: Closed) -> Self:
+    def events(cls, events: AsyncIterator[str], closed: Closed, unread: Unread) -> Self:
         kind = "text/event-stream; charset=utf-8"
-        return cls(events, {"Content-Type": kind, "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}, closed)
+        headers = {"Content-Type": kind, "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        return cls(events, headers, closed, unread)
 
     @classmethod
-    def whole(cls, ascii_json: str, closed: Closed) -> Self:
+    def whole(cls, ascii_json: str, closed: Closed, unread: Unread) -> Self:
         async def once() -> AsyncIterator[str]:
             yield ascii_json
 
-        return cls(once(), {"Content-Type": "application/json", "Content-Length": str(len(ascii_json))}, closed)
+        return cls(once(), {"Content-Type": "application/json", "Content-Length": str(len(ascii_json))}, closed, unread)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         sent = 0
@@ -149,9 +176,11 @@ class HeldReply(StreamingResponse):
             await send(message)
 
         try:
-            with suppress(ApiError, OSError):  # both mean that the client left
-                await while_connected(receive, self.stream_response(counting))
-                if sent > SOCKET_BYTES:
-                    await _client_gone(receive)
+            await while_connected(receive, self.stream_response(counting))
+        except (ApiError, OSError):  # both mean that the client left
+            return
         finally:
             await self._closed()
+        if sent > SOCKET_BYTES:
+            with self._unread:
+                await _client_gone(receive)

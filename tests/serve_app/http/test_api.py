@@ -26,17 +26,6 @@ def served():
         yield pair
 
 
-@pytest.fixture
-def script(served):
-    served[0].reset()
-    return served[0]
-
-
-@pytest.fixture
-def client(served, script):
-    return served[1]
-
-
 def answer(script, client, text, **fields):
     """(content, finish reason, tokens), which must not depend on the route either."""
     (result,) = {scripted.answer(script, client, text, route, **fields) for route in (CHAT, COMPLETIONS)}

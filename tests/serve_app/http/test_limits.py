@@ -42,17 +42,6 @@ def served(tagged):
         yield pair
 
 
-@pytest.fixture
-def script(served):
-    served[0].reset()
-    return served[0]
-
-
-@pytest.fixture
-def client(served, script):
-    return served[1]
-
-
 def calls_of(monkeypatch, owner, name):
     """The arguments of each call from now on."""
     calls, original = [], getattr(owner, name)
@@ -164,7 +153,7 @@ def test_a_request_ends_when_its_connection_is_lost(script, client, stream, loss
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_request_is_open_until_its_client_has_read_the_reply(script, client, stream):
+def test_a_reply_that_is_not_read_holds_up_its_own_client_and_no_other(script, client, stream):
     """Serve's proxy takes the whole reply at once, and reports the connection's end when the client has had it."""
     script.text, script.run = "word " * 200, 999
     body = HELLO | {"stream": stream, "n": 100}
@@ -179,19 +168,21 @@ def test_a_request_is_open_until_its_client_has_read_the_reply(script, client, s
         sent.append(message)
 
     scope = {"type": "http", "method": "POST", "path": CHAT, "headers": [], "query_string": b""}
-    replying = client.portal.start_task_soon(client.app, scope, receive, send)
+    replying = client.portal.start_task_soon(client.app, scope | {"client": ("testclient", 1)}, receive, send)
     wait_for(lambda: sent and sent[-1].get("more_body") is False, "the reply's end", 30)
-    status = client.post(CHAT, json=body).status_code
+    wait_for(lambda: "has not read" in client.post(CHAT, json=body).text, "a refusal that names the cause", 30)
+    other = httpx.AsyncClient(transport=httpx.ASGITransport(client.app, client=("other", 1)), base_url="http://test")
+    status = client.portal.call(lambda: other.post(CHAT, json=body)).status_code
     has_read.set()
     replying.result()
-    assert (status, client.post(CHAT, json=body).status_code) == (429, 200)
+    assert (status, client.post(CHAT, json=body).status_code) == (200, 200)
 
 
 @pytest.mark.slow
-def test_clients_that_never_read_keep_their_places_behind_serves_proxy():
+def test_clients_that_never_read_hold_up_only_themselves_behind_serves_proxy():
     command = [sys.executable, "-m", "tests.serve_app.http.unread_driver"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=400)
-    assert "statuses [429] [429]" in done.stdout, done.stdout + done.stderr[-4000:]
+    assert "statuses ([429], 200) ([429], 200)" in done.stdout, done.stdout + done.stderr[-4000:]
 
 
 def test_health_and_small_requests_never_queue_behind_large_ones(script, client, monkeypatch):

@@ -1,4 +1,4 @@
-"""The routes behind Serve's real proxy, with clients that do not read. It prints the statuses that others get."""
+"""The routes behind Serve's real proxy, with clients that do not read. It prints what others get."""
 
 import json
 import socket
@@ -23,8 +23,9 @@ class Scripted:
 
 
 def statuses(port, stream):
-    def status():
-        return httpx.post(f"http://127.0.0.1:{port}{COMPLETIONS}", json={"prompt": "hi"}, timeout=60).status_code
+    def status(address="127.0.0.1"):
+        with httpx.Client(transport=httpx.HTTPTransport(local_address=address), timeout=60) as own:
+            return own.post(f"http://127.0.0.1:{port}{COMPLETIONS}", json={"prompt": "hi"}).status_code
 
     def is_idle():
         return httpx.get(f"http://127.0.0.1:{port}/health", timeout=60).json()["running"] == 0
@@ -35,10 +36,11 @@ def statuses(port, stream):
         assert client.recv(12) == b"HTTP/1.1 200"
         wait_for(is_idle, "the answer's end")
         unread = {status() for _ in range(50)}
+        elsewhere = status("127.0.0.2")
     wait_for(lambda: status() == 200, "the place to be given back", 30)
     httpx.post(f"http://127.0.0.1:{port}{COMPLETIONS}", content=body, timeout=60).raise_for_status()
     wait_for(lambda: status() == 200, "the place of a client that reads", 30)
-    return sorted(unread)
+    return sorted(unread), elsewhere
 
 
 if __name__ == "__main__":

@@ -21,12 +21,6 @@ def served():
 
 
 @pytest.fixture
-def script(served):
-    served[0].reset()
-    return served[0]
-
-
-@pytest.fixture
 def send(served, script):
     def post(route, status=200, key="first", **body):
         reply = served[1].post(route, json=body, headers={"x-api-key": key})
