@@ -77,6 +77,7 @@ class EngineConfig(Settings):
     load_format: str = setting(
         "auto", one_of("auto", "safetensors", "dummy"), "dummy makes random weights from config.json"
     )
+    forced_path: int | None = setting(None, whole(1), "for timing with load_format dummy: tokens that each round gives")
     language_model_only: bool = setting(False, SWITCH, "leave the vision tower unloaded, and serve text alone")
     max_image_tokens: int = setting(4096, whole(4, 65536), "the most tokens for one image; a larger one is scaled down")
     tensor_parallel_size: int = setting(

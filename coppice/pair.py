@@ -291,7 +291,21 @@ def resolve(config: EngineConfig) -> Pair:
             raise ConfigError(f"{name} is set, but {obstacle}; leave {name} out")
     if config.exact:
         _check_exact(pair)
+    if config.forced_path:
+        _check_forced_path(pair, config.forced_path)
     return pair
+
+
+def _check_forced_path(pair: Pair, length: int) -> None:
+    config = pair.config
+    if config.load_format != "dummy":
+        raise ConfigError("forced_path makes the text wrong, so it needs load_format dummy; leave it out")
+    if pair.drafter is None:
+        return
+    if config.tree_nodes == "auto":
+        raise ConfigError("with forced_path, tree_nodes auto would learn that small trees suffice; set it to a number")
+    if length > (longest := pair.speculation.path_width(int(config.tree_nodes))):
+        raise ConfigError(f"forced_path is {length}, and these trees' longest path is {longest}; lower it")
 
 
 def _check_exact(pair: Pair) -> None:

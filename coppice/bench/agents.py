@@ -23,6 +23,16 @@ def _code() -> str:
     return "".join(file.read_text(encoding="utf-8", errors="replace") for file in files)
 
 
+def _excerpt(position: int, tokens: int) -> str:
+    """It goes round the end of the code."""
+    code, length = _code(), tokens * _CHARACTERS_PER_TOKEN
+    start = position % len(code)
+    text = code[start : start + length]
+    while missing := length - len(text):
+        text += code[:missing]
+    return f"```python\n{text}\n```"
+
+
 @dataclass(frozen=True)
 class AgentLoad:
     start_tokens: int
@@ -31,27 +41,29 @@ class AgentLoad:
     request_rate: float | None
     fields: Body  # of every request
     nonce: str  # starts each conversation, so that no server has it cached from an earlier run
+    system_tokens: int | None = None  # of a system prompt that all agents share
+
+    def system_messages(self) -> list[Body]:
+        if not self.system_tokens:
+            return []
+        return [{"role": "system", "content": f"Project {self.nonce}.\n\n{_excerpt(0, self.system_tokens)}"}]
 
     def user_messages(self, name: str) -> Iterator[str]:
         """Without end. The first is long, and the sizes of the others vary as tools' results do."""
-        draw, code = random.Random(name), _code()
-        position, tokens = draw.randrange(len(code)), self.start_tokens
+        draw = random.Random(name)
+        position, tokens = draw.randrange(len(_code())), self.start_tokens
         heading = f"Task {self.nonce}, {name}.\n\n"
         while True:
-            text = ""
-            while missing := tokens * _CHARACTERS_PER_TOKEN - len(text):
-                piece = code[position : position + missing]
-                text += piece
-                position = (position + len(piece)) % len(code)
-            yield f"{heading}```python\n{text}\n```\n{_TASK}"
+            yield f"{heading}{_excerpt(position, tokens)}\n{_TASK}"
+            position += tokens * _CHARACTERS_PER_TOKEN
             heading, tokens = "", round(draw.expovariate(1 / self.turn_tokens))
 
 
 async def _converse(run: Run, load: AgentLoad, name: str) -> list[Answer]:
     """Until the next turn might not fit the context. The history has scripted answers, so all servers get one text."""
-    messages: list[Body] = []
+    messages = load.system_messages()
     answers: list[Answer] = []
-    characters = 0
+    characters = sum(len(message["content"]) for message in messages)
     for text in load.user_messages(name):
         added = len(text) + len(_SCRIPTED_ANSWER)
         if answers:

@@ -29,9 +29,10 @@ from ..settings import FRACTION, SWITCH, TEXT, Kind, Settings, setting, whole
 from ..speculation import method_of
 from ..steps.plan import StepPlan
 from ..steps.results import PendingResult
+from ..workers.forced import ForcedTarget
 from ..workers.group import Workers
 from ..workers.target import TargetWorker
-from .forced import ForcedTarget, LoneRank
+from .forced import LoneRank
 from .probes import gpu_bytes, kernel_milliseconds, read_bandwidth, stage_milliseconds, weight_bytes
 from .stand_in import beside_a_stand_in
 

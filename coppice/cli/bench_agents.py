@@ -27,6 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_server_flags(parser)
     add = parser.add_argument
     add("--concurrency", type=counts, default=[1, 4, 8], metavar="COUNTS", help="agents at once (default 1,4,8)")
+    add("--system-tokens", type=count, help="about so many in a system prompt that all agents share (default none)")
     add("--start-tokens", type=count, default=16_384, help="about so many in a first prompt (default 16384)")
     add("--turn-tokens", type=count, default=500, help="about so many are added by an average turn (default 500)")
     add("--context", type=count, default=65_536, help="a conversation ends before it passes this (default 65536)")
@@ -41,10 +42,11 @@ def _check(flags: argparse.Namespace, max_tokens: Any) -> None:
         raise ConfigError("concurrency is empty; give numbers of agents, such as 1,4,8")
     if type(max_tokens) is not int:
         raise ConfigError(f"extra_body has max_tokens {max_tokens!r}; leave it out, and give --max-tokens")
-    if flags.start_tokens + flags.turn_tokens + max_tokens > flags.context:
+    opening = (flags.system_tokens or 0) + flags.start_tokens
+    if opening + flags.turn_tokens + max_tokens > flags.context:
         raise ConfigError(
-            f"context is {flags.context}, which leaves no room for a turn after start_tokens ({flags.start_tokens}); "
-            "raise the first or lower the second"
+            f"context is {flags.context}, which leaves no room for a turn after a first prompt of {opening} tokens; "
+            "raise it, or lower start_tokens or system_tokens"
         )
 
 
@@ -56,7 +58,9 @@ def run(flags: argparse.Namespace) -> int:
     fields = request_fields(flags)
     _check(flags, fields["max_tokens"])
     nonce = f"{secrets.randbelow(10**8):08}"
-    load = AgentLoad(flags.start_tokens, flags.turn_tokens, flags.context, flags.request_rate, fields, nonce)
+    load = AgentLoad(
+        flags.start_tokens, flags.turn_tokens, flags.context, flags.request_rate, fields, nonce, flags.system_tokens
+    )
     servers = [asyncio.run(introduce(server, True, fields)) for server in running_servers(flags)]
     rows = []
     try:

@@ -1,6 +1,7 @@
 """The workers of one process, and the order in which they take part in a step."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
@@ -16,6 +17,7 @@ from ..steps.results import PendingResult
 from .base import Features
 from .drafters.learning import LearningWorker
 from .drafters.worker import DrafterWorker
+from .forced import ForcedTarget
 from .target import TargetWorker
 
 
@@ -47,6 +49,8 @@ class Workers:
             raise ConfigError(
                 "tensor_parallel_size above 1 runs on Ray actors; use `coppice serve` or `coppice generate`"
             )
+        if pair.config.forced_path and make_target is TargetWorker:
+            make_target = partial(ForcedTarget, accept=pair.config.forced_path)
         target = make_target(pair, device or choose_device(pair.config), ranks)
         drafts_here = with_drafter and pair.drafter is not None and target.ranks.rank == 0
         if not drafts_here:

@@ -21,11 +21,12 @@ from typing import NamedTuple
 import torch
 
 from coppice import Engine, EngineConfig, Request, SamplingParams
-from coppice.bench.forced import ForcedTarget, LoneRank
+from coppice.bench.forced import LoneRank
 from coppice.bench.probes import kernel_milliseconds
 from coppice.engine import prefill_costs
 from coppice.engine.executor import LocalExecutor
 from coppice.pair import resolve
+from coppice.workers.forced import ForcedTarget
 from coppice.workers.group import Workers
 from coppice_kernels.layouts import pages_for
 from scripts.bench.harness import Parser, free_memory, report, shapes

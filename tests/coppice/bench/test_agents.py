@@ -45,6 +45,14 @@ def test_a_second_run_shares_no_prefix_with_the_first(serve, bench):
     assert all(name in tables[0] for name in ("cold s", "turn ms", "first ms", "pause ms"))
 
 
+def test_agents_share_a_system_prompt_which_counts_towards_the_context(serve, bench):
+    server = serve("vllm", context=3000)
+    status, printed, _ = bench("--url", server.url, *SMALL, "--system-tokens=1000", "--concurrency=2", "--json")
+    systems, tasks = ({body["messages"][place]["content"] for body in server.seen[1:]} for place in (0, 1))
+    assert status == 0 and len(tasks) == 2 and [len(text) // 100 for text in systems] == [40]
+    assert 2400 < json.loads(printed)["runs"][0]["longest_prompt_tokens"] <= 2980
+
+
 def test_the_cold_turn_is_reported_apart(serve, bench, monkeypatch):
     async def ask(_, body):
         cold = len(body["messages"]) == 1
@@ -73,6 +81,7 @@ def test_a_prompt_longer_than_all_the_code_goes_round_it(monkeypatch):
     [
         ([], "no server is given"),
         (["--context=4096"], "no room for a turn"),
+        (["--system-tokens=49000"], "no room for a turn"),
         (["--concurrency="], "concurrency is empty"),
         (['--extra-body={"max_tokens": null}'], "give --max-tokens"),
     ],

@@ -86,6 +86,20 @@ def test_bench_rounds_forces_the_accepted_length(hybrid, capsys):
     assert main([*command, "--accept", "17"]) == 2 and "accept is 17" in capsys.readouterr().err
 
 
+def test_a_forced_path_is_taken_by_random_weights_alone(capsys):
+    command = ["generate", "--model", str(PARITY / "target"), "--drafter", str(PARITY / "drafter"), "b j e"]
+    command += ["--forced-path=4", "--max-tokens=13", "--json"]
+    assert main([*command, "--load-format=dummy", "--tree-nodes=8"]) == 0
+    assert json.loads(capsys.readouterr().out)["tokens_per_round"] == [4, 4, 4]
+    refusals = {
+        "--tree-nodes=8": "needs load_format dummy",
+        "--load-format=dummy": "set it to a number",
+        "--load-format=dummy --tree-nodes=3": "longest path is 3",
+    }
+    for flags, message in refusals.items():
+        assert main([*command, *flags.split()]) == 2 and message in capsys.readouterr().err
+
+
 @pytest.mark.slow
 def test_bench_rounds_joins_real_ranks_and_says_so(hybrid, capsys):
     flags = f"--model {hybrid.folder} --speculation off --device cpu --context 9 --rounds 3 --warm-up-rounds 1 --json"
