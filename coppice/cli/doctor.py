@@ -76,13 +76,15 @@ def _planned(host: Host, gpus: str | None) -> Host:
     return host._replace(gpus=sizes, unlinked=None, gpu_problem=None)
 
 
-def _check_model(pair: Pair, *, may_lack_files: bool) -> Finding:
+def _check_model(pair: Pair, *, may_lack_files: bool, is_for_here: bool) -> Finding:
     """What `serve` checks before it downloads the weights."""
-    from serve_app.cluster.preflight import check_settings
+    from serve_app.cluster.preflight import check_machine, check_settings
 
     config = pair.config
     absence = None
     try:
+        if is_for_here:
+            check_machine(pair)
         if has_tokenizer(config.tokenizer_source):
             check_settings(config if isinstance(config, ServerConfig) else ServerConfig(**asdict(config)))
         else:
@@ -156,7 +158,8 @@ def _examine(config: EngineConfig, flags: argparse.Namespace, size_given: bool) 
     if not (measure and drafts):
         check_weights_on_hand(pair)
     # A plan for other cards takes only config.json, and a drafter can be measured on token ids.
-    yield _check_model(pair, may_lack_files=flags.gpus is not None or bool(measure and prompts))
+    may_lack_files = flags.gpus is not None or bool(measure and prompts)
+    yield _check_model(pair, may_lack_files=may_lack_files, is_for_here=flags.gpus is None)
     yield from _check_set_up(pair, _planned(host, flags.gpus), size_given, has_the_gpus=flags.gpus is None)
     if measure and drafts:
         check_weights(pair)

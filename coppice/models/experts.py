@@ -44,15 +44,19 @@ def _read_all(weights: Weights, count: int, parts: Callable[[int], Sequence[Part
     if weights.device.type != "meta":
         blocks = [read(number) for number in range(count)]
     else:  # only sizes matter, and a checkpoint's headers
-        blocks = [read(0)] * count
+        blocks = [read(0)]
         firsts = parts(0)
         for number in range(1, count):
             for part, first in zip(parts(number), firsts, strict=True):
                 if not weights.check_like(part, first):
                     matrix(part)
+
+    def stacked(tensors: list[Tensor]) -> Tensor:
+        return tensors[0].new_empty(count, *tensors[0].shape) if tensors[0].is_meta else torch.stack(tensors)
+
     if isinstance(blocks[0], Dense):
-        return Dense(torch.stack([block.matrix() for block in blocks]))
-    packed = stack_experts([block.packed for block in blocks if isinstance(block, PackedBlock)])
+        return Dense(stacked([block.matrix() for block in blocks]))
+    packed = stack_experts([block.packed for block in blocks if isinstance(block, PackedBlock)], stacked)
     return PackedBlock(pair_scales(packed) if weights.dtype == torch.bfloat16 else packed)
 
 

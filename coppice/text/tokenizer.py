@@ -34,7 +34,8 @@ def _load(source: str) -> Any:
     folder, file = tokenizer_folder(source), tokenizer_file(source)
     try:
         if file.exists():
-            tokenizer = TokenizersBackend.from_pretrained(folder, tokenizer_file=str(file))
+            # Unless told, transformers takes Kimi's for a Mistral tokenizer, and advises a change of its split rule.
+            tokenizer = TokenizersBackend.from_pretrained(folder, tokenizer_file=str(file), fix_mistral_regex=False)
         else:
             tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # tokenizers raises nothing narrower
@@ -60,6 +61,11 @@ class Tokenizer:
         self._added = self._tokenizer.added_tokens_decoder
         self._added_ids = {added.content: token for token, added in self._added.items()}
         self._bytes: dict[int, bytes] = {}
+
+    @property
+    def size(self) -> int:
+        """Without the added tokens, for which some models have no rows."""
+        return self._tokenizer.backend_tokenizer.get_vocab_size(with_added_tokens=False)
 
     @property
     def special_ids(self) -> list[int]:

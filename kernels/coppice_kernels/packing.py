@@ -12,7 +12,7 @@ decoding it moves nothing between threads.
     bf12           bfloat16 with no loss; see `twelve_bits`
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import chain
 from typing import Literal, NamedTuple
 
@@ -102,14 +102,14 @@ class Packed(NamedTuple):
         )
 
 
-def stack_experts(experts: list[Packed]) -> Packed:
+def stack_experts(experts: list[Packed], stack: Callable[[list[Tensor]], Tensor] = torch.stack) -> Packed:
     def stacked(tensors: list[Tensor | None]) -> Tensor | None:
         present = [tensor for tensor in tensors if tensor is not None]
-        return torch.stack(present) if present else None
+        return stack(present) if present else None
 
     assert experts[0].outliers is None
     return experts[0]._replace(
-        words=torch.stack([expert.words for expert in experts]),
+        words=stack([expert.words for expert in experts]),
         scales=stacked([expert.scales for expert in experts]),
         row_scales=stacked([expert.row_scales for expert in experts]),
     )

@@ -2,19 +2,21 @@
 
 import ipaddress
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
 
 from coppice.config import KEY_VARIABLES, ServerConfig
+from coppice.devices import choose_device
 from coppice.errors import ConfigError, RequestError
 from coppice.pair import BUNDLED_DRAFTER, Pair, check_weights, default_sampling, resolve
 from coppice.text.conversation_log import check_log
 from coppice.text.tokenizer import Tokenizer
 from coppice.vision.tower import Tower
 from coppice.weights.hub import HEAD_FILE, SMALL_FILES, fetch, is_hub_id
-from coppice.weights.tensor_files import TensorFiles
+from coppice.weights.tensor_files import TensorFiles, weight_files
 from coppice.workers.learning.folder import LearnedFolder
 from coppice.workers.memory import size_cache
 from coppice.workers.offload.storage import prepare_tiers
@@ -31,6 +33,11 @@ def check_settings(config: ServerConfig) -> Pair:
     if config.num_gpu_blocks_override:  # memory then has no say
         size_cache(pair, [])
     tokenizer = Tokenizer(config.tokenizer_source, config.chat_template)
+    if tokenizer.size > pair.target.stack.vocab_size:
+        raise ConfigError(
+            f"the tokenizer of {config.tokenizer_source} has {tokenizer.size} tokens and the model only "
+            f"{pair.target.stack.vocab_size}, so it is another model's; set tokenizer to this model's own"
+        )
     if config.default_chat_template_kwargs:
         try:
             tokenizer.chat.render([{"role": "user", "content": "Hello"}], (), dict(config.default_chat_template_kwargs))
@@ -54,17 +61,55 @@ def _files(setting: str, source: str, patterns: tuple[str, ...]) -> list[Path]:
     return [file for pattern in patterns for file in folder.glob(pattern)]
 
 
+def _has_weights(setting: str, source: str) -> bool:
+    """On this machine. A folder that lacks only some counts, so that they are missed by name."""
+    if not _files(setting, source, ("*.safetensors",)):
+        return False
+    return not is_hub_id(source) or all(file.exists() for file in weight_files(fetch(setting, source, SMALL_FILES)))
+
+
+def _check_tensors(pair: Pair) -> None:
+    check_weights(pair)
+    if vision := pair.vision():
+        Tower(pair.target_weights(torch.device("meta"), torch.bfloat16), vision)
+
+
 def check_weights_on_hand(pair: Pair) -> None:
     """Check the headers of the weights that this machine has, with no download."""
     if pair.config.load_format == "dummy":
         return
     sources = _sources(pair)
-    files = [_files(setting, source, ("*.safetensors", HEAD_FILE)) for setting, source in sources.items()]
-    if all(files) and not any(map(is_hub_id, sources.values())):
-        check_weights(pair)
+    if all(_has_weights(setting, source) for setting, source in sources.items()):
+        _check_tensors(pair)
         return
-    for file in (file for some in files for file in some):
-        TensorFiles(file, headers_only=True)
+    for setting, source in sources.items():
+        for file in _files(setting, source, ("*.safetensors", HEAD_FILE)):
+            TensorFiles(file, headers_only=True)
+
+
+@contextmanager
+def _leaving_no_new(folder: str | Path | None) -> Iterator[None]:
+    """One that a check made would belong to the wrong user."""
+    path = Path(folder or "/").expanduser()
+    absent = [each for each in (path, *path.parents) if not os.path.lexists(each)]
+    try:
+        yield
+    finally:
+        for each in absent:
+            with suppress(OSError):
+                each.rmdir()
+
+
+def check_machine(pair: Pair) -> None:
+    """What a replica asks of the machine that it starts on, with no download."""
+    config = pair.config
+    if config.device == "cuda":
+        choose_device(config)
+    with _leaving_no_new(config.disk_cache_folder):
+        prepare_tiers(config)
+    if config.learned_dir and _has_weights("drafter", drafter := _sources(pair)["drafter"]):
+        with _leaving_no_new(config.learned_dir):
+            LearnedFolder(config.learned_dir, fetch("drafter", drafter, SMALL_FILES))
 
 
 def prepare_head(config: ServerConfig) -> tuple[ServerConfig, Stamps]:
@@ -87,9 +132,7 @@ def prepare_node(config: ServerConfig) -> tuple[Stamps, Stamps]:
     """
     pair = resolve(config)
     prepare_tiers(config)
-    check_weights(pair)
-    if vision := pair.vision():
-        Tower(pair.target_weights(torch.device("meta"), torch.bfloat16), vision)
+    _check_tensors(pair)
     if config.learned_dir:
         LearnedFolder(config.learned_dir, pair.folder("drafter"))
     files = {name: stamps(_files(name, source, _READ_BY_THE_ENGINE)) for name, source in _sources(pair).items()}

@@ -220,6 +220,40 @@ def test_what_would_stop_a_server_is_a_problem(capsys, tmp_path, name, text, mes
     assert status and message in report and "can be deployed" not in report
 
 
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--disk-cache-dir {}/config.json/cache", "disk_cache_dir is"),
+        ("--host-cache-gb 999999", "host_cache_gb is"),
+        (f"--drafter {PARITY}/drafter --no-measure --learn --learned-dir {{}}", "not learnt for this drafter"),
+        ("--tokenizer {}/larger", "is another model's"),
+        *([] if torch.cuda.is_available() else [("--device cuda", "device is cuda")]),
+    ],
+)
+def test_a_setting_that_would_stop_a_server_is_a_problem(capsys, tmp_path, flags, message):
+    folder = edited(PARITY / "target", tmp_path / "m")
+    values = json.loads((folder / "tokenizer.json").read_text())
+    values["model"]["vocab"] |= {f"word{n}": n for n in range(len(values["model"]["vocab"]), 999)}
+    (folder / "larger").mkdir()
+    (folder / "larger/tokenizer.json").write_text(json.dumps(values))
+    status, report = doctor(capsys, f"--model {folder} {flags.format(folder)}")
+    assert status and message in report and "can be deployed" not in report
+
+
+def test_the_check_of_folders_leaves_none(capsys, tmp_path):
+    folders = f"--disk-cache-dir {tmp_path}/a/cache --learn --learned-dir {tmp_path}/a/b/learnt"
+    flags = f"--model {PARITY}/target --drafter {PARITY}/drafter --no-measure --device cpu {folders}"
+    assert doctor(capsys, flags)[0] == 0 and not any(tmp_path.iterdir())
+
+
+def test_a_tensor_that_the_vision_tower_lacks_is_a_problem(capsys, tiny, tmp_path):
+    source = tiny("seeing-hybrid").folder
+    tensors = load_file(source / "model.safetensors")
+    del tensors["model.visual.blocks.1.attn.proj.bias"]
+    status, report = doctor(capsys, f"--model {edited(source, tmp_path / 'm', tensors)} --device cpu")
+    assert status and "blocks.1.attn.proj.bias is missing" in report
+
+
 def test_a_cramped_container_is_reported():
     def levels(host):
         return {finding.topic: finding.level for finding in check_host(host, EngineConfig(tensor_parallel_size=2))}
