@@ -82,8 +82,8 @@ def obstacle_to_learning(config: EngineConfig, target: TargetSpec, drafter: Draf
         return "learn is false (to serve a learnt head as it is, give its folder as drafter)"
     if drafter is None or not (method_of(config).dflash and method_of(config).branches):
         return f"speculation is {config.speculation} and not tree"
-    if drafter.weaver:
-        return "the drafter has a Weaver head"
+    if drafter.weaver and method_of(config).mtp_helps:
+        return "speculation is both, and the drafter has a Weaver head"
     if drafter.head and drafter.head.kind != "parent":
         return "the drafter has a DFlash2 or DSpark head"
     if drafter.draft_vocab_size != target.stack.vocab_size:
@@ -95,7 +95,8 @@ def _learned_head(config: EngineConfig, target: TargetSpec, drafter: DrafterSpec
     if obstacle_to_learning(config, target, drafter):
         return None
     # An exact drafter would need a second, unpacked copy of the target's head, for which there may be no room.
-    by_default = isinstance(config, ServerConfig) and not drafter.head and config.drafter_quantization != "none"
+    has_head = drafter.head or drafter.weaver
+    by_default = isinstance(config, ServerConfig) and not has_head and config.drafter_quantization != "none"
     if not (config.learn or config.learned_dir or by_default):
         return None
     new = own_head()

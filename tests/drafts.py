@@ -7,6 +7,9 @@ from dataclasses import replace
 import torch
 from safetensors.torch import load_file, save_file
 
+from coppice.models.weaver import Weaver
+from coppice.models.weaver_spec import WeaverSpec, write_weaver
+from coppice.pair import resolve
 from coppice.workers.drafters.sources.mtp import MtpSource
 from tests.checkpoints import ROOT
 from tests.parity import config as parity
@@ -20,6 +23,16 @@ def trained(**settings):
 
 
 KNOWN_PROMPTS = [json.loads(line)["prompt_token_ids"] for line in (_STORED / "prompts.jsonl").read_text().splitlines()]
+
+
+def noisy_weaver(folder, gain):
+    """A head for the tiny target, whose corrections are noise of this size."""
+    stack = resolve(trained()).target.stack
+    spec = WeaverSpec(stack.hidden_size, 16, 1, 1, 16, 15, stack.vocab_size, 1e4)
+    weaver = Weaver.random(spec, torch.device("cpu"), torch.float32)
+    weaver.lm_head_query_in.weight *= gain
+    write_weaver(folder / "head.pth", spec, weaver.state_dict())
+    return str(folder)
 
 
 def with_mtp_head(model, folder):

@@ -22,6 +22,7 @@ from ..learning.recorder import Recorder
 from ..needs import Needs, learner_bytes
 from .sources.parent_head import ParentSource
 from .sources.source import Draft, Source
+from .sources.weaver import WeaverSource
 from .worker import DrafterWorker
 
 _MOST_STORED_BYTES = 2**31
@@ -37,7 +38,10 @@ def _store_bytes(gib: float | str) -> int:
 
 
 class LearningWorker(DrafterWorker):
-    """Until a head has won a trial, it takes no part."""
+    """Until a head has won a trial, it takes no part.
+
+    Beside a Weaver head, it drafts and its rounds are recorded only while that one rests, so it costs Weaver's nothing.
+    """
 
     def __init__(self, pair: Pair, device: torch.device, vocabulary: Vocabulary | None = None) -> None:
         assert pair.speculation.learned_head
@@ -47,6 +51,7 @@ class LearningWorker(DrafterWorker):
         self._learned = pair.speculation.learned_head
         self._store_bytes = _store_bytes(pair.config.learn_store_gb)
         self.head = next(source for source in self.sources if isinstance(source, ParentSource))
+        self._weaver = next((source for source in self.sources if isinstance(source, WeaverSource)), None)
         if self.spec.head is None:
             self.rest(self.head, math.inf)
         if self._folder and self._folder.head_file.exists():
@@ -55,6 +60,11 @@ class LearningWorker(DrafterWorker):
         self._training: Generator[None, None, Trial] | None = None
         self._saver = ThreadPoolExecutor(1, "save-head")
         self._saving: Future[None] | None = None
+
+    @property
+    def in_use(self) -> tuple[Source, ...]:
+        sources = super().in_use
+        return tuple(one for one in sources if one is not self.head) if self._weaver in sources else sources
 
     def _load_saved_head(self, folder: LearnedFolder) -> None:
         try:
@@ -68,7 +78,8 @@ class LearningWorker(DrafterWorker):
             self.head.model.load_state_dict(saved.state_dict())
             self.head.take_new_weights()
             self.rest(self.head, 0)
-            news = f"drafting with the head that was learnt before, {folder.head_file}"
+            when = "whenever the Weaver head is dropped, " if self._weaver else ""
+            news = f"{when}drafting with the head that was learnt before, {folder.head_file}"
             self._progress = Learning(tenants=tenants_of(folder.head_file), news=news)
 
     def needs(self) -> Needs:
@@ -80,7 +91,8 @@ class LearningWorker(DrafterWorker):
     def allocate(self, size: CacheSize) -> None:
         self._records = torch.zeros(self.null_slot, self._layout.round.itemsize, dtype=torch.uint8, device=self.device)
         super().allocate(size)
-        self.capture(tuple(self.sources))  # so that no request waits when the first head wins
+        # So that no request waits when the learnt head first takes part.
+        self.capture(tuple(source for source in self.sources if source is not self._weaver))
 
         self._recorder = Recorder(self._layout, self._store_bytes)
         self._learner: Learner | None = None
@@ -93,16 +105,17 @@ class LearningWorker(DrafterWorker):
         self.release_cached()
 
     def step(self, plan: StepPlan) -> Tensor | None:
+        is_recorded = plan.nodes > 1 and self._weaver not in self.in_use
         trees = super().step(plan)
         if self._learner and plan.admissions:
             self._recorder.admit(plan.admissions)
         if self._learner and plan.tree_slots:
-            self._recorder.record(plan.tree_slots, None if trees is None else self._records[: len(plan.tree_slots)])
+            self._recorder.record(plan.tree_slots, self._records[: len(plan.tree_slots)] if is_recorded else None)
         return trees
 
     def _take_turn(self, source: Source, draft: Draft) -> None:
         super()._take_turn(source, draft)
-        if source is self.sources[0]:
+        if source is self.sources[0] and self._weaver not in draft.sources:
             records = self._records[: len(draft.history.slots)]
             self._layout.pack(records, draft.block.hidden, self.head.evidence(draft), draft.history)
 
@@ -152,7 +165,7 @@ class LearningWorker(DrafterWorker):
         self._progress = self._progress._replace(heads=self._progress.heads + 1, tenants=tenants, news=news)
         if self._folder:
             tensors = {name: tensor.to("cpu", copy=True) for name, tensor in self.head.model.stored()}
-            self._saving = self._saver.submit(self._folder.save, tensors, tenants)
+            self._saving = self._saver.submit(self._folder.save, self._learned, tensors, tenants)
 
     def _is_saving(self) -> bool:
         """A save that has failed is reported, and the next head's is tried all the same."""

@@ -10,7 +10,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from ...errors import ConfigError
-from ...models.drafter_spec import LEARNT_FIELD, own_head
+from ...models.drafter_spec import LEARNT_FIELD, WEAVER_FIELD, HeadSpec
 from ...weights.config_file import ConfigFile
 from ...weights.hub import HEAD_FILE, INDEX_FILE
 from ...weights.tensor_files import weight_files
@@ -74,11 +74,11 @@ class LearnedFolder:
             if path.exists():
                 path.chmod(mode)
 
-    def save(self, tensors: dict[str, Tensor], tenants: frozenset[str]) -> None:
+    def save(self, head: HeadSpec, tensors: dict[str, Tensor], tenants: frozenset[str]) -> None:
         """Each file appears whole. The config claims the folder first, and the head comes last."""
         self._path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        values = ConfigFile(self._source / "config.json").values
-        values["coppice_head"] = values.get("coppice_head") or own_head().fields()
+        values = ConfigFile(self._source / "config.json").values | {"coppice_head": head.fields()}
+        values.pop(WEAVER_FIELD, None)  # that head is not copied
         write_config(self._path, values | {"coppice_format_version": 1, LEARNT_FIELD: self._fingerprint})
         for source in (*self._weights, *self._source.glob(INDEX_FILE)):
             if not (self._path / source.name).exists():

@@ -23,7 +23,7 @@ def load_sources(setting: Setting) -> list[Source]:
     head = setting.spec.head or speculation.learned_head
     if setting.spec.weaver:
         sources.append(WeaverSource(setting))
-    elif head and head.kind == "parent":
+    if head and head.kind == "parent":  # beside Weaver, a learnt one that stands in for it
         sources.append(ParentSource(setting, head))
     elif head and isinstance(first, DFlashSource):
         sources.append(ProductSource(setting, head, first))

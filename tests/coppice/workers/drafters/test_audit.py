@@ -1,16 +1,13 @@
 """A source that costs tokens is dropped, and one that earns them is not."""
 
 import pytest
-import torch
 
 from coppice import Engine, SamplingParams, generate
 from coppice.engine.executor import LocalExecutor
-from coppice.models.weaver import Weaver
-from coppice.models.weaver_spec import WeaverSpec, write_weaver
 from coppice.pair import resolve
 from coppice.workers.drafters import audit, worker
 from coppice.workers.group import Workers
-from tests.drafts import KNOWN_PROMPTS, trained
+from tests.drafts import KNOWN_PROMPTS, noisy_weaver, trained
 
 
 @pytest.fixture(autouse=True)
@@ -20,13 +17,7 @@ def quick_verdicts(monkeypatch):
 
 
 def engine_with_weaver(folder, gain):
-    """Its corrections are noise of this size."""
-    stack = resolve(trained()).target.stack
-    spec = WeaverSpec(stack.hidden_size, 16, 1, 1, 16, 15, stack.vocab_size, 1e4)
-    weaver = Weaver.random(spec, torch.device("cpu"), torch.float32)
-    weaver.lm_head_query_in.weight *= gain
-    write_weaver(folder / "head.pth", spec, weaver.state_dict())
-    config = trained(drafter_head=str(folder))
+    config = trained(drafter_head=noisy_weaver(folder, gain))
     workers = Workers.load(resolve(config))
     return Engine(config, _executor=LocalExecutor(workers)), workers.drafter
 

@@ -159,7 +159,6 @@ def test_other_mistakes_are_named(hybrid, tmp_path):
             resolve(config)
     shutil.copy(HEADS / "rotary/weaver.pth", tmp_path / "head.pth")
     for settings, message in (
-        ({"learn": True}, "learn is set, but the drafter has a Weaver head"),
         ({"speculation": "copy"}, "drafter_head is for a DFlash drafter"),
         ({"drafter_head_revision": "main"}, "drafter_head_revision is for a hub id"),
     ):

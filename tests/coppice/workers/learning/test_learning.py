@@ -26,7 +26,7 @@ from coppice_kernels import reference
 from serve_app.loop import EngineLoop
 from tests.checkpoints import DEVICE, random_prompt, save_drafter
 from tests.conversations import ask
-from tests.drafts import begun
+from tests.drafts import begun, noisy_weaver
 from tests.engines import deltas_of
 from tests.learners import SAMPLING, learn, prompts, serve, unseen
 from tests.parity import CASES
@@ -79,6 +79,24 @@ def test_what_is_saved_is_a_drafter_and_is_picked_up_after_a_restart(taught):
     as_drafter = unseen(Engine(replace(config, drafter=config.learned_dir, learn=None, learned_dir=None)))
     assert unseen(Engine(config)) == as_drafter and as_drafter[0] == text
     assert as_drafter[1] == pytest.approx(rounds, rel=0.03) and as_drafter[1] < rounds_before  # saved in bfloat16
+
+
+def test_a_kept_head_stands_in_for_weaver_and_learns_only_then(taught, tmp_path):
+    kept = shutil.copytree(taught[1].learned_dir, tmp_path / "kept")
+    config = learning(learned_dir=str(kept), drafter_head=noisy_weaver(tmp_path, gain=100))
+    workers = Workers.load(resolve(config))
+    engine = Engine(config, _executor=LocalExecutor(workers))
+    with_weaver = unseen(engine, 2)
+    assert with_weaver == unseen(Engine(replace(config, learn=None, learned_dir=None)), 2)
+    serve(engine, count=2)
+    engine.learn()
+    assert not engine.counts()["learning_rounds"]
+
+    workers.drafter.rest(workers.drafter.sources[1], 10**6)
+    assert unseen(engine, 2) == unseen(Engine(taught[1]), 2) != with_weaver
+    serve(engine, count=2)
+    engine.learn()
+    assert engine.counts()["learning_rounds"]
 
 
 def test_the_gain_is_against_what_plain_ddtree_gives(taught):
