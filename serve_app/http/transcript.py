@@ -20,6 +20,8 @@ class Transcript:
         self._quotations = Quotations({token: tag for token, tag in tokens if token is not None})
         self._min_tokens = min_tokens
         self._hides_reasoning = prompt.hides_reasoning
+        self._mend = prompt.mend
+        self._held_text: list[str] = []
         self._stops = Stops(stops) if stops else None
         self._parser = prompt.parser(before_stop=self._before_stop)
         self.tokens = 0
@@ -55,6 +57,11 @@ class Transcript:
             self._end(reason)
         pieces = [piece for piece in parser.pieces if piece.kind != "reasoning" or not self._hides_reasoning]
         parser.pieces = []
+        if self._mend:
+            self._held_text += (piece.text for piece in pieces if piece.kind == "text")
+            pieces = [piece for piece in pieces if piece.kind != "text"]
+            if reason and self._held_text:
+                pieces.append(Piece("text", self._mend("".join(self._held_text))))
         return _joined(pieces) if len(pieces) > 1 else pieces
 
     def _end(self, reason: str) -> None:

@@ -31,12 +31,49 @@ _PYDANTIC_FORMATS: dict[str, Schema] = {
 }
 _FOR_A_REFERENCE = 500  # looking one up takes as long as writing this many characters
 _LOOK_AROUND = re.compile(r"\(\?<?[=!]")
+_PATTERN_PART = re.compile(r"\\.|\[(?:\\.|[^]\\])*+]?|.", re.DOTALL)  # an escape, a class or a character
+_MOST_LOOK_AHEADS = 16
 _SIGNS = re.compile(r"[\\.+*?()|\[\]{}^$]")
+
+
+def _repeats_can_go(schema: Schema) -> bool:
+    """No grammar can keep a set's items apart, so `Values` drops the repeats. What is left must still fit."""
+    return schema.get("minItems") in (None, 0, 1) and "prefixItems" not in schema
+
+
+def _patterns_of(pattern: str) -> list[str]:
+    """Patterns that a string must all match, with the look-aheads that `pattern` starts with as ones of their own."""
+    if not pattern.startswith("^(?="):
+        return [pattern]
+    conditions, start, depth = [], 1, 0
+    for part in _PATTERN_PART.finditer(pattern, start):
+        depth += (part[0] == "(") - (part[0] == ")")
+        if depth == 0 and (part[0] == "|" or len(conditions) > _MOST_LOOK_AHEADS):
+            return [pattern]
+        if depth == 0 and pattern.startswith("(?=", start):
+            body = pattern[start + len("(?=") : part.start()]
+            has_alternatives = "|" in _PATTERN_PART.findall(body)
+            conditions.append(f"^(?:{body})" if has_alternatives else f"^{body}")
+            start = part.end()
+    is_repeated = pattern.startswith(("?", "*", "+", "{"), start)
+    return [pattern] if is_repeated else [*conditions, f"^{pattern[start:]}"]
+
+
+def _without_look_aheads(schema: Schema) -> Schema:
+    *conditions, rest = _patterns_of(schema["pattern"])
+    others = schema.get("allOf", [])
+    if not conditions or not isinstance(others, list):
+        return schema
+    return schema | {"pattern": rest, "allOf": [*others, *({"pattern": each} for each in conditions)]}
 
 
 def _is_idle(keyword: str, schema: Schema) -> bool:
     is_alone = keyword in _NEEDS_ONE_OF and not any(other in schema for other in _NEEDS_ONE_OF[keyword])
-    return is_alone or schema[keyword] in _FORBIDS_NOTHING.get(keyword, ())
+    return (
+        is_alone
+        or (keyword == "uniqueItems" and _repeats_can_go(schema))
+        or schema[keyword] in _FORBIDS_NOTHING.get(keyword, ())
+    )
 
 
 def _with_known_format(schema: Schema) -> Schema:
@@ -110,6 +147,8 @@ def enforceable(root: Schema) -> Schema:
                 done[keyword] = inner(value) if keyword in _HOLDS_SCHEMAS else value
         if isinstance(done.get("format"), str):
             done = _with_known_format(done)
+        if isinstance(done.get("pattern"), str):
+            done = _without_look_aheads(done)
         return names.removed(done) if isinstance(done.get("propertyNames"), dict) else done
 
     return rewritten(root)

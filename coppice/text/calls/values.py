@@ -44,6 +44,23 @@ def _written(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, allow_nan=False)
 
 
+def _identity(value: Any) -> Any:
+    """Equal for values that a schema takes as equal: 1 and 1.0, but not true."""
+    if isinstance(value, dict):
+        return frozenset((key, _identity(item)) for key, item in value.items())
+    if isinstance(value, list):
+        return tuple(map(_identity, value))
+    return _written(value).encode() if isinstance(value, bool) else value
+
+
+def _undeclared(option: Schema) -> list[Any]:
+    """The schemas of the members that an object's `properties` do not name."""
+    by_pattern, others = option.get("patternProperties"), option.get("additionalProperties")
+    if not isinstance(by_pattern, dict):
+        return [others]
+    return [*by_pattern.values(), *filter(None, [others])]
+
+
 class Values:
     """Of one tool. Each part of its schema is followed once, however many values it describes."""
 
@@ -69,7 +86,7 @@ class Values:
 
     def member(self, options: Options, key: str) -> Options:
         """What an object's `key` may hold, in any of the alternatives that say."""
-        others = [option.get("additionalProperties") for option in _of_type(options, "object")]
+        others = [schema for option in _of_type(options, "object") for schema in _undeclared(option)]
         return self._options(_declared(options, key) or others)
 
     def _item(self, options: Options) -> Options:
@@ -82,7 +99,16 @@ class Values:
         leading = arrays[0].get("prefixItems") if arrays else None
         own = [self._options([schema]) for schema in leading[: len(items)]] if isinstance(leading, list) else []
         others = self._item(options)
-        return [self._fitted(item, own[at] if at < len(own) else others) for at, item in enumerate(items)]
+        items = [self._fitted(item, own[at] if at < len(own) else others) for at, item in enumerate(items)]
+        return list({_identity(item): item for item in items}.values()) if self._is_a_set(items, arrays) else items
+
+    def _is_a_set(self, items: list[Any], arrays: Options) -> bool:
+        """Whether every alternative that could hold these items wants them to differ."""
+        if not any(option.get("uniqueItems") for option in arrays):
+            return False
+        kinds = set(map(type_of, items))
+        holders = [option for option in arrays if all(_allows(self._item([option]), kind) for kind in kinds)]
+        return all(option.get("uniqueItems") for option in holders)
 
     def _as_only_item(self, value: Any, options: Options) -> Any:
         """A lone item, where a list of just such items is asked for."""
@@ -136,6 +162,14 @@ class Values:
         with suppress(ValueError, RecursionError):
             return _written(self._fitted(text, options))
         return _written(text)
+
+    def without_repeats(self, text: str) -> str:
+        """For JSON that fits the whole schema but for its sets. Text that needs no change, or was cut, stays."""
+        with suppress(ValueError, RecursionError):
+            value = read_json(text)
+            if (fitted := self._fitted(value, self.shapes)) != value:
+                return _written(fitted)
+        return text
 
     def from_xml(self, text: str, options: Options) -> str:
         """The XML form writes a string without quotes, so any text may be one."""

@@ -1,5 +1,6 @@
 """The form that a request requires of its answer, as a rule in llguidance's Lark syntax."""
 
+import json
 import re
 
 from llguidance import regex_to_lark
@@ -7,7 +8,8 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from coppice import RequestError
 from coppice.text.calls.grammars import json_rule, quoted
-from coppice.text.messages import Schema
+from coppice.text.calls.values import Values
+from coppice.text.messages import Schema, Tool
 
 from .conversation import AnswerForm
 
@@ -19,7 +21,11 @@ MOST_GBNF_WORK = 2**23
 
 
 def as_json(schema: Schema, field: str) -> AnswerForm:
-    return AnswerForm(json_rule(schema, _LAYOUT), field)
+    def without_repeats(text: str) -> str:
+        return Values(Tool(field, None, schema)).without_repeats(text)
+
+    has_sets = '"uniqueItems": true' in json.dumps(schema)
+    return AnswerForm(json_rule(schema, _LAYOUT), field, without_repeats if has_sets else None)
 
 
 def as_choice(choices: list[str], field: str) -> AnswerForm:

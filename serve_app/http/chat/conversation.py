@@ -1,5 +1,6 @@
 """A chat as every API's adapter hands it over."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -10,6 +11,7 @@ from coppice.text.messages import Message, Tool
 class AnswerForm(NamedTuple):
     rule: str  # in llguidance's Lark syntax
     field: str  # the request's field to name if it cannot be enforced
+    mend: Callable[[str], str] | None = None  # does to the whole answer what the rule cannot
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
 from coppice import RequestError
 from coppice.request import RequestLimits
@@ -23,6 +23,7 @@ _SAMPLE_LOOP: list[Message] = [
     {"role": "assistant", "content": "", "tool_calls": [past_call("call00001", "zoom", {})]},
     {"role": "tool", "tool_call_id": "call00001", "content": SHOWN_IMAGE},
 ]
+_SYSTEM_IMAGES = "Attached to the system message:"
 log = logging.getLogger(__name__)
 
 
@@ -56,6 +57,23 @@ class _Found:
 
 def _has_images(message: Message) -> bool:
     return isinstance(message.get("content"), list)
+
+
+def _is_system(message: Message) -> bool:
+    return message["role"] in ("system", "developer")
+
+
+def _with_no_system_image(messages: list[Message]) -> list[Message]:
+    """Templates refuse those. The leading messages' images get a user's message, and a later one becomes a user's."""
+    leading = list(takewhile(_is_system, messages))
+    images = []
+    for place, message in enumerate(leading):
+        if _has_images(message):
+            images += [part for part in message["content"] if not isinstance(part, str)]
+            leading[place] = message | {"content": "\n".join(p for p in message["content"] if isinstance(p, str))}
+    shown = [{"role": "user", "content": [_SYSTEM_IMAGES, *images]}] if images else []
+    later = (m | {"role": "user"} if _is_system(m) and _has_images(m) else m for m in messages[len(leading) :])
+    return [*leading, *shown, *later]
 
 
 def _as_text(parts: Sequence[str | _Found]) -> Content:
@@ -109,13 +127,13 @@ class ChatImages:
         if not self.are_in(messages):
             return messages, []
         question = new_question(messages)
+        if self._roles:
+            messages = _with_no_system_image(messages)
         found: list[_Found] = []
         contents: dict[int, list[str | _Found]] = {}  # by the message's place
         follows_tool = False  # then the message may be joined to the tool's result
         for place, message in enumerate(messages):
             follows_tool = message["role"] == "tool" or (follows_tool and message["role"] != "assistant")
-            if _has_images(message) and message["role"] in ("system", "developer"):
-                raise RequestError("messages", "a system message holds an image; move it to a user's message")
             role = "tool" if follows_tool else message["role"]
             if not _has_images(message) or role not in self._roles:
                 continue

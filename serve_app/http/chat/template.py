@@ -43,6 +43,7 @@ class Prompt:
     banned: int | None = None  # a token that the output may not hold
     parser: Callable[..., Parser] = _ALL_TEXT  # it still takes `before_stop`
     tags: tuple[str, ...] = ()  # the markup that the parser reads
+    mend: Callable[[str], str] | None = None  # see `AnswerForm`; the text is then held until it is whole
     hides_reasoning: bool = False  # from the reply
     images: tuple[Image, ...] = ()
     scored: bool = False  # its own tokens get log-probabilities
@@ -216,5 +217,6 @@ class Template:
             banned=self.tokenizer.added_id(form.OPENING) if form and not tools else None,
             call_marks=form.marks() if form and thinks and tools else None,
             parser=partial(Parser, start, form or Form, tools, not chat.parallel_calls),
+            mend=chat.answer_form.mend if chat.answer_form else None,
             tags=() if is_all_text else (THINK, THINK_END, *(form.TAGS if form else ())),
         )

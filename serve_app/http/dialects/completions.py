@@ -267,7 +267,9 @@ class CompletionBody(Choices):
         special = self.add_special_tokens is not False
         form = self.answer_form(self.response_format)
         rules = Grammar(tokenizer.added_id)
-        held: Json = {"grammar": rules.text([rules.rule(form.rule)]), "grammar_field": form.field} if form else {}
+        held: Json = {}
+        if form:
+            held = {"grammar": rules.text([rules.rule(form.rule)]), "grammar_field": form.field, "mend": form.mend}
         encoded = (tokenizer.encode(p, add_special_tokens=special) if isinstance(p, str) else p for p in self.prompt)
         is_scored = bool(self.echo) and self.logprobs is not None
         prompts = [Prompt(token_ids, **held, scored=is_scored, answered=answered) for token_ids in encoded]

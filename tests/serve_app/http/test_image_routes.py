@@ -189,12 +189,19 @@ def test_limits_come_before_decoding(served, monkeypatch):
     assert not decoded
 
 
+@pytest.mark.parametrize("route", [CHAT, RESPONSES])
+def test_a_system_messages_images_are_shown_in_a_users(qwen, route):
+    first, later = user(route, "Be brief.", WIDE) | {"role": "system"}, user(route, TALL, "b") | {"role": "developer"}
+    sent = qwen.request(route, first, user(route, "a"), ANSWERED, later, user(route, "c"))
+    text = qwen.text(sent.prompt_token_ids)
+    assert f"system\nBe brief.<|im_end|>\n<|im_start|>user\nAttached to the system message:{shown(6)}" in text
+    assert f"user\n{shown(8)}b" in text and [image.file for image in sent.images] == [WIDE, TALL]
+    assert not qwen.request(route, user(route, b"<svg/>") | {"role": "system"}, user(route, "a")).images
+
+
 def test_what_stays_refused(served):
     for kind in ("video_url", "input_audio", "audio_url"):
         assert kind in served.refusal(CHAT, {"role": "user", "content": [part(CHAT, WIDE), {"type": kind}]})
-    assert "a system message holds an image" in served.refusal(
-        CHAT, user(CHAT, WIDE) | {"role": "system"}, user(CHAT, "a")
-    )
     stored = {"role": "user", "content": [{"type": "input_image", "file_id": "file-1"}]}
     assert "stores no files" in served.refusal(RESPONSES, stored)
     assert "n: times the bytes" in served.refusal(CHAT, user(CHAT, WIDE + bytes(2**21)), n=128)

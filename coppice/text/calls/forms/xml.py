@@ -52,7 +52,9 @@ def _raw_string(schema: Schema, raw: str) -> str:
         least = schema["minLength"] if type(schema.get("minLength")) is int else 0
         most = schema["maxLength"] if type(schema.get("maxLength")) is int else ""
         terms.append(f"/(?s:.{{{least},{most}}})/")
-    if isinstance(pattern := schema.get("pattern"), str):
+    parts = schema["allOf"] if isinstance(schema.get("allOf"), list) else []
+    patterns = (part.get("pattern") for part in (schema, *parts))
+    for pattern in (pattern for pattern in patterns if isinstance(pattern, str)):
         from llguidance import regex_to_lark  # only a server needs it
 
         # A schema's pattern may match anywhere, unless it is anchored.
