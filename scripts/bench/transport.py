@@ -238,17 +238,13 @@ def run(workloads: list[Workload], transports: list[str], port: int) -> bool:
 @contextmanager
 def ray_for(as_sm86: bool) -> Iterator[None]:
     """With `as_sm86`, both its actors and this process run an A6000's kernels."""
-    hook = {"worker_process_setup_hook": "scripts.bench.transport.use_sm86"} if as_sm86 else None
+    hook = {"worker_process_setup_hook": "scripts.bench.sm86_workers.set_up"} if as_sm86 else None
     with started_ray(num_cpus=1, runtime_env=hook):
         if as_sm86:  # only now, or the workers would inherit a folder for kernels and make another inside it
-            use_sm86()
+            from scripts.bench import sm86_workers
+
+            sm86_workers.set_up()
         yield
-
-
-def use_sm86() -> None:
-    from coppice_kernels.fused.as_sm86 import run_as_sm86
-
-    run_as_sm86(whole_gpu=True)
 
 
 def main() -> int:
