@@ -27,6 +27,7 @@ def not_needed():
     [
         (THE_27B, 2 * A6000, lambda: HOST_MEMORY, 2, "times as fast as 1"),
         (THE_27B, 2 * A6000, lambda: FOUR_SLOW_LANES, 1, "two are projected to be 0."),
+        pytest.param(INT4, A6000, lambda: HOST_MEMORY, 2, "times as fast as 1", marks=pytest.mark.slow),
         pytest.param(INT4, A6000, broken, 1, "but the link between the GPUs failed", marks=pytest.mark.slow),
         pytest.param(THE_27B, A6000, not_needed, 2, "is the least that holds", marks=pytest.mark.slow),
         (vars(parity.config()), A6000, not_needed, 1, "is the least that holds"),

@@ -62,7 +62,7 @@ def test_every_request_gets_its_own_tokens_and_nothing_leaks(tiny, seed, monkeyp
         if len(wanted) == 25 and not engine.busy:
             break
     assert got == wanted and cached
-    assert not (config.exact and engine.counts()["mixed_steps"])
+    assert bool(engine.counts()["mixed_steps"]) == (config.max_num_seqs > 1 and not config.exact)
     assert (engine.busy, engine.counts()["free_pages"]) == (False, pages)
     for tier, held in (("host", simulator.host), ("disk", simulator.disk)):
         mebibytes = sum(2 if name.startswith("s") else 1 for name in held)
