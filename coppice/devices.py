@@ -1,7 +1,8 @@
 """Choosing a device, and moving small data to and from it without waiting for it."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache
 
 import numpy as np
@@ -92,6 +93,29 @@ def upload_together(device: torch.device, *arrays: np.ndarray) -> list[Tensor]:
         host[start : start + array.size] = array.ravel()
     flat = upload(device, torch.from_numpy(host))
     return [flat[start : start + array.size].view(array.shape) for start, array in zip(starts, arrays, strict=False)]
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+@contextmanager
+def side_by_side(device: torch.device, work: Callable[[], object]) -> Iterator[None]:
+    """On a GPU, what `work` queues runs beside what the block does. Both follow all before, and precede all after.
+
+    So tensors can pass between the two streams with no further care.
+    """
+    if device.type != "cuda":
+        work()
+        yield
+        return
+    side = _side_stream(device)
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        work()
+    yield
+    torch.cuda.current_stream().wait_stream(side)
 
 
 def mark_queued_work(device: torch.device) -> Callable[[], None]:

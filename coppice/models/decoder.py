@@ -1,11 +1,14 @@
 """One decoder for every family: the config chooses each layer's mixer, MLP and products."""
 
+from contextlib import ExitStack
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from ..devices import drafter_dtype
+from coppice_kernels.packing import MOST_FEW_ROWS
+
+from ..devices import drafter_dtype, side_by_side
 from ..weights.sources import Weights
 from .experts import Experts
 from .latent import LatentAttention
@@ -21,6 +24,7 @@ from .vocabulary import Vocabulary
 class Layer(nn.Module):
     def __init__(self, weights: Weights, name: str, spec: StackSpec, ranks: Ranks, number: int) -> None:
         super().__init__()
+        self._is_shard = ranks.size > 1
         kind = spec.layers[number]
         index = sum(earlier.recurrent == kind.recurrent for earlier in spec.layers[:number])  # its place in its cache
         self.mixer_norm, self.mlp_norm = (
@@ -44,15 +48,26 @@ class Layer(nn.Module):
             for x in ("attention", "mlp")
         )
 
+    def _whole_mixer(self, batch: Batch, x: Tensor) -> Tensor:
+        return self.mixer.out(batch.ops, self.mixer(batch, *self.mixer.first_product(batch.ops, x)))
+
     def forward(self, batch: Batch, x: Tensor, residual: Residual) -> None:
         """x is the stream after `mixer_norm`. Only the mixer needs all rows at once."""
         ops = batch.ops
         if self.mixer_conv and self.mlp_conv:
-            residual.add(self.mixer_conv(ops, lambda x: self.mixer.out(ops, self.mixer(batch, x)), x))
+            residual.add(self.mixer_conv(ops, partial(self._whole_mixer, batch), x))
             residual.add(self.mlp_conv(ops, partial(self.mlp, ops), residual.normed(self.mlp_norm)))
             return
-        mixed = self.mixer(batch, x)
-        with unpacked_once(ops, x.dtype, *((self.mixer.out, self.mlp) if residual.pieces > 1 else ())):
+        with ExitStack() as unpacked:
+            projected = self.mixer.first_product(ops, x)
+            if self._is_shard and len(x) > MOST_FEW_ROWS:  # one rank alone has better uses for the memory
+                # All pieces share one unpacking. It is bound by memory, which the mixer leaves idle.
+                later = unpacked_once(ops, x.dtype, self.mixer.out, self.mlp)
+                with side_by_side(x.device, partial(unpacked.enter_context, later)):
+                    mixed = self.mixer(batch, *projected)
+            else:
+                mixed = self.mixer(batch, *projected)
+            del projected
             for piece in residual.in_pieces(mixed):
                 residual.add(piece, self.mixer.out)
             for _ in range(residual.pieces):

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from coppice_kernels import Ops
 from coppice_kernels.reference.kv import rotate
 
 from ..weights.sources import Part, Weights
@@ -58,11 +59,12 @@ class LatentAttention(nn.Module):
         planes = both[:, -1].unflatten(1, (-1, self._turned)).transpose(0, 1)
         return both[:, :-1].contiguous(), planes[None].contiguous()
 
-    def forward(self, batch: Batch, x: Tensor) -> Tensor:
+    def first_product(self, ops: Ops, x: Tensor) -> list[Tensor]:
+        return self.compress.split(ops, x, (self.spec.q_rank, self.spec.kv_rank, self._turned))
+
+    def forward(self, batch: Batch, low: Tensor, latent: Tensor, key: Tensor) -> Tensor:
         ops = batch.ops
-        spec = self.spec
         plain = self.spec.plain_dim
-        low, latent, key = self.compress.split(ops, x, (spec.q_rank, spec.kv_rank, self._turned))
         q = self.queries(ops, self.q_norm(ops, low.contiguous(), None)[0]).unflatten(1, (len(self.expand), -1))
         absorbed = (q[..., :plain].transpose(0, 1) @ self.expand[:, :plain]).transpose(0, 1)
         entry = torch.cat([self.kv_norm(ops, latent.contiguous(), None)[0], key], dim=1)

@@ -1,6 +1,7 @@
 """The pieces of a decoder layer. Each reads its own shard of the weights when it is built.
 
-A mixer stops short of its matrix `out`. The layer applies that, since its product is summed over the ranks.
+A mixer takes the results of its `first_product`, and stops short of its matrix `out`. The layer applies both, since it
+has other work to start after the first, and sums the last over the ranks.
 """
 
 from collections.abc import Callable, Iterator
@@ -138,9 +139,11 @@ class Attention(nn.Module):
         spec = self.spec
         return self.qkv(ops, x, spec.heads * spec.head_dim).unflatten(1, (-1, spec.head_dim))[:, : 2 * spec.kv_heads]
 
-    def forward(self, batch: Batch, x: Tensor) -> Tensor:
+    def first_product(self, ops: Ops, x: Tensor) -> list[Tensor]:
+        return [self.qkv(ops, x)]
+
+    def forward(self, batch: Batch, projected: Tensor) -> Tensor:
         spec = self.spec
-        projected = self.qkv(batch.ops, x)
         width = (spec.heads + 2 * spec.kv_heads) * spec.head_dim
         qkv, gate = (projected[:, :width], projected[:, width:]) if spec.gated else (projected, None)
         return batch.attend(self, qkv.unflatten(1, (-1, spec.head_dim)), gate)
@@ -182,7 +185,9 @@ class GatedDeltaNet(nn.Module):
         self.norm = Norm(weights, f"{name}.norm", whole.value_dim, spec.eps)
         self.out = Linear.read(weights, Part(f"{name}.out_proj", (hidden, value_width), columns=values))
 
-    def forward(self, batch: Batch, x: Tensor) -> Tensor:
-        qkv, z, a, b = self.project.split(batch.ops, x, self._widths)
+    def first_product(self, ops: Ops, x: Tensor) -> list[Tensor]:
+        return self.project.split(ops, x, self._widths)
+
+    def forward(self, batch: Batch, qkv: Tensor, z: Tensor, a: Tensor, b: Tensor) -> Tensor:
         mixed = batch.recur(self, qkv, DeltaGates(a, b, self.a_log, self.dt_bias))
         return batch.ops.gated_norm(mixed, z, self.norm.weight, self.norm.eps)

@@ -60,6 +60,13 @@ def _widest_product(spec: StackSpec) -> int:
     return max(2 * spec.mlp_size, _mixer_outputs(spec) // 2)
 
 
+def _unpacked_outputs(spec: StackSpec, ranks: Ranks) -> int:
+    """Several ranks unpack the rest of a layer's matrices ahead, on a stream that keeps its own memory."""
+    if ranks.size == 1:
+        return _widest_product(spec)
+    return 3 * spec.mlp_size + _mixer_outputs(spec) * 3 // 4
+
+
 def _feature_bytes(pair: Pair, dtype: torch.dtype, rows: int) -> int:
     return rows * len(pair.taps) * pair.target.stack.hidden_size * dtype.itemsize
 
@@ -82,7 +89,7 @@ def target_step_bytes(pair: Pair, device: torch.device, dtype: torch.dtype, shap
         return _layer_bytes(spec, dtype, rows) + taps * tapped + _WORKSPACE_BYTES
 
     # A packed product of many rows unpacks its whole matrix. One of few rows keeps partial sums instead.
-    unpacked = packed * _widest_product(spec) * spec.hidden_size * dtype.itemsize
+    unpacked = packed * _unpacked_outputs(spec, ranks) * spec.hidden_size * dtype.itemsize
     eager = layers(pair.capacity.step_tokens + shapes.most_rows) + unpacked
 
     rows = shapes.most_graph_rows
