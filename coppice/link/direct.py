@@ -51,15 +51,13 @@ class DirectRanks(Ranks):
 
     def terms(self, ops: Ops, x: Tensor, last: Linear | None) -> Terms:
         """`exact` fixes how a product is dealt to programs, which leaves no room for waves."""
-        if last is None or len(x) * last.outputs * x.element_size() > MESSAGE_BYTES:
+        if last is None or ops.is_exact or len(x) * last.outputs * x.element_size() > MESSAGE_BYTES:
             ours = last(ops, x) if last else x
             return Terms(ours, self._swap(ours))
-        if last.packed and not ops.is_exact:
+        if last.packed:
             return Terms(*ops.packed_exchange(x, last.packed, self.channel))
         ours = last(ops, x)
-        cuts = (
-            () if ops.is_exact else cuts_for(len(x), last.outputs, x.shape[1], x.element_size())
-        )  # the peer's may be packed
+        cuts = cuts_for(len(x), last.outputs, x.shape[1], x.element_size())  # the peer's may be packed
         return Terms(ours, ops.exchange(ours, self.channel, cuts))
 
     def pieces(self, rows: int) -> int:

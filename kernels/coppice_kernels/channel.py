@@ -19,7 +19,7 @@ from torch import Tensor
 UNIT_BYTES = 128
 UNIT_WORDS = UNIT_BYTES // 4
 MOVERS = 4  # each way
-MOST_WAVES = 3
+MOST_WAVES = 4
 MESSAGE_BYTES = 8 * 2**20
 MARK_STRIDE = UNIT_BYTES // 8  # a unit for each, so that polling one does not hold up the writing of another
 _MARKS_BYTES = 4096
@@ -62,15 +62,21 @@ class Channel(NamedTuple):
 def cuts_for(rows: int, outputs: int, inputs: int, itemsize: int) -> tuple[int, ...]:
     """Where in a row of this product's result each wave but the last ends, in CUT_BYTES.
 
-    Only the last wave's journey adds to a round, so it should be small. But a wave must last while the one before
-    travels, and each costs the product about as much as sending 128 KiB. The shares are the best of those timed.
+    The last wave's journey adds to a round, so it should be small. But a wave must last while the one before travels,
+    and each costs the product about as much as sending 128 KiB. A product with few inputs is over sooner than its
+    message, so there the first wave should be small instead. The shares are the best of those timed.
     """
     width, size = outputs * itemsize // CUT_BYTES, rows * outputs * itemsize
     if size < _LEAST_BYTES_FOR_WAVES or width < 5 or outputs * itemsize % UNIT_BYTES:
         return ()
-    if size >= 4 * _LEAST_BYTES_FOR_WAVES:
-        return width * 2 // 5, width * 4 // 5
-    return (width * (4 if inputs > outputs else 3) // 5,)
+    tenths: tuple[int, ...]
+    if size < 4 * _LEAST_BYTES_FOR_WAVES:
+        tenths = (8,) if inputs > outputs else (6,)
+    elif inputs <= outputs:
+        tenths = (2, 5)
+    else:
+        tenths = (4, 8) if size < 8 * _LEAST_BYTES_FOR_WAVES else (4, 7, 9)
+    return tuple(width * share // 10 for share in tenths)
 
 
 def as_units(x: Tensor) -> Tensor:

@@ -3,7 +3,9 @@
 A matrix is padded and cut into tiles of TILE outputs by TILE inputs, each contiguous. A row of tiles is a *strip*. A
 tile's inputs fall into *runs* of 32, or of 16 for fp4. Its bits fall into *planes*, which give each output as many
 16-bit words as a run has inputs. Word j of every plane holds only input j of the runs, so a run is a dense block, and
-decoding it moves nothing between threads.
+decoding it moves nothing between threads. A bf12 tile is stored as four *sheets*, each with eight words of every
+plane. So a kernel with no room for a whole tile still reads whole cache lines, and tensor cores load them from shared
+memory as they lie.
 
     int4, int8     (code - 8 or 128) * scale
     uint4, uint8   (code - zero) * scale, with a zero point for each group
@@ -61,7 +63,7 @@ class Packed(NamedTuple):
     format: Format
     outputs: int
     inputs: int
-    words: Tensor  # [strips, input tiles, planes, TILE, run] int16
+    words: Tensor  # [strips, input tiles, sheets * planes, TILE, run / sheets] int16
     # [strips, input tiles, entries, TILE] int32. An entry is one group's float32 scale, with any zero point in its last
     # 4 or 8 bits. For fp4 it is four groups' scales, a byte each: 5 bits of exponent, then 3 of mantissa.
     # After `pair_scales` it is int16 and twice as wide, and each entry's two halves are two groups' bfloat16 scales.
@@ -132,6 +134,10 @@ def to_strips(x: Tensor) -> Tensor:
 
 def run_length(format: Format) -> int:
     return FP4_GROUP if format == "fp4" else RUN
+
+
+def count_sheets(format: Format) -> int:
+    return 4 if format == "bf12" else 1
 
 
 def _words(codes: Tensor, format: Format) -> Tensor:

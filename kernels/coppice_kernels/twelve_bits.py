@@ -14,8 +14,9 @@ free, and the fourth run's codes are cut up to fill those.
 import torch
 from torch import Tensor
 
-from .packing import BAND, RUN, TILE, Outliers, Packed, from_tiles, to_strips, to_tiles
+from .packing import BAND, RUN, TILE, Outliers, Packed, count_sheets, from_tiles, to_strips, to_tiles
 
+_SHEETS = count_sheets("bf12")
 _BINADES = 16
 _SPECIAL = 255  # the exponent of infinities and NaNs
 _SIGN = 0x8000
@@ -44,11 +45,12 @@ def _to_planes(codes: Tensor) -> Tensor:
     runs = to_tiles(codes).unflatten(3, (4, RUN)).transpose(2, 3)
     last = runs[:, :, 3]
     nibbles = torch.stack([last & 15, last >> 4 & 15, last >> 8 & 7 | last >> 12 & 8], dim=2)
-    return (runs[:, :, :3] | nibbles << 11).to(torch.int16)
+    planes = (runs[:, :, :3] | nibbles << 11).to(torch.int16)
+    return planes.unflatten(4, (_SHEETS, -1)).movedim(4, 2).flatten(2, 3)
 
 
 def _from_planes(words: Tensor) -> Tensor:
-    planes = words.int()
+    planes = words.int().unflatten(2, (_SHEETS, -1)).movedim(2, 4).flatten(4)
     low, middle, high = (planes >> 11 & 15).unbind(2)
     last = low | middle << 4 | (high & 7) << 8 | (high & 8) << 12
     return from_tiles(torch.cat([*(planes & 0x87FF).unbind(2), last], dim=3))
@@ -73,7 +75,7 @@ def pack_twelve_bits(matrix: Tensor) -> Packed | None:
     """None if the bfloat16 matrix [N, K] has too many outliers. On the meta device it is taken to have none."""
     outputs, inputs = matrix.shape
     strips, tiles = -(-outputs // TILE), -(-inputs // TILE)
-    words = matrix.new_empty(strips, tiles, 3, TILE, RUN, dtype=torch.int16)
+    words = matrix.new_empty(strips, tiles, _SHEETS * 3, TILE, RUN // _SHEETS, dtype=torch.int16)
     scales = matrix.new_empty(strips, TILE, dtype=torch.float32)
     counts = matrix.new_empty(strips, TILE // BAND, dtype=torch.int32)
     found = [matrix.new_empty(0, 2, dtype=torch.int64)]

@@ -57,6 +57,15 @@ def test_a_product_is_sent_in_waves(monkeypatch, ends, dtype, rows, outputs, wav
         assert torch.equal(received, theirs) and torch.equal(sent, ours)
 
 
+def test_a_long_product_of_many_rows_is_sent_in_the_most_waves(monkeypatch, ends):
+    monkeypatch.setattr(layout, "_LEAST_BYTES_FOR_WAVES", 512)
+    assert len(cuts_for(2, 640, 768, 4)) + 1 == layout.MOST_WAVES
+    x, theirs, weight = randn(2, 768), randn(2, 640), pack_twelve_bits(randn(640, 768, dtype=torch.bfloat16))
+    (ours, received), sent = swap_with_the_twin(*ends, lambda end: fused.packed_exchange(x, weight, end), theirs)
+    assert (ours - reference.packed_product(x, weight)).norm() < 1e-4 * ours.norm()
+    assert torch.equal(received, theirs) and torch.equal(sent, ours)
+
+
 def test_a_matrix_that_is_already_whole_can_go_in_waves_too(ends):
     ours, theirs = randn(3, 1280), randn(3, 1280)
     received, sent = swap_with_the_twin(*ends, lambda channel: fused.exchange(ours, channel, (3, 9)), theirs)
@@ -75,11 +84,11 @@ def test_the_norm_adds_the_peers_term_as_an_all_reduce_would(dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("rows", [1, 32, 100, 512])
-def test_replays_of_a_full_size_product_never_read_a_stale_or_unfinished_wave(rows):
+@pytest.mark.parametrize(("rows", "inputs"), [(1, 3072), (32, 3072), (100, 3072), (128, 8704), (512, 3072)])
+def test_replays_of_a_full_size_product_never_read_a_stale_or_unfinished_wave(rows, inputs):
     memory = inbox()
     mirror = Channel.between(memory, memory, torch.device("cuda"), 5)
-    x, weight = randn(rows, 3072, dtype=torch.bfloat16), pack_twelve_bits(randn(5120, 3072, dtype=torch.bfloat16))
+    x, weight = randn(rows, inputs, dtype=torch.bfloat16), pack_twelve_bits(randn(5120, inputs, dtype=torch.bfloat16))
     wrong = torch.zeros((), dtype=torch.int64, device="cuda")
 
     def swap():

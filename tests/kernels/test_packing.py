@@ -72,7 +72,7 @@ def test_unpack(dtype, form):
 
 @each_dtype
 @pytest.mark.parametrize("form", [*(FORMS if GPU else FORMS[3::4]), "bf12"], ids=str)
-@pytest.mark.parametrize("rows", [9, 30, 40, 150, 200, 1200] if GPU else [19])
+@pytest.mark.parametrize("rows", [9, 30, 40, 150, 200, 470, 1200] if GPU else [19])
 def test_packed_product(dtype, form, rows):
     outputs, inputs = (1100, 5120) if GPU and rows > 9 else (150, 1184)
     weight, x = some_packed(form, outputs, inputs), randn(rows, inputs + 16, dtype=dtype)[:, 16:]
@@ -102,7 +102,9 @@ def test_twelve_bit_products_use_each_weight_exactly(dtype, rows):
 
 @each_dtype
 @pytest.mark.parametrize("form", [FORMS[2], FORMS[-1], "bf12"] if GPU else ["bf12"], ids=str)
-@pytest.mark.parametrize(("rows", "half"), [(16, 192), (16, 100), (64, 1088), (1200, 1088)] if GPU else [(16, 192)])
+@pytest.mark.parametrize(
+    ("rows", "half"), [(16, 192), (16, 100), (64, 1088), (470, 1088), (1200, 1088)] if GPU else [(16, 192)]
+)
 def test_packed_silu_mul(dtype, form, rows, half):
     weight, x = some_packed(form, 2 * half, 1152), randn(rows, 1152, dtype=dtype)
     gate, value = reference.packed_product(x.float(), weight).chunk(2, dim=1)

@@ -11,11 +11,12 @@ scales. The whole factor would overflow, so those weights come out 2**16 too sma
 import triton
 import triton.language as tl
 
-from ..packing import BITS, FP4_BITS, FP4_SCALE_BIAS, TILE, Format, run_length
+from ..packing import BITS, FP4_BITS, FP4_SCALE_BIAS, TILE, Format, count_sheets, run_length
 
 _TILE = tl.constexpr(TILE)
 _FP4_SCALE_BIAS = tl.constexpr(FP4_SCALE_BIAS)
 _RUNS = {format: run_length(format) for format in BITS}
+_SHEETS = {format: count_sheets(format) for format in BITS}
 _SHRINK = tl.constexpr(2.0**-16)
 
 
@@ -27,6 +28,16 @@ def _bits(format: "Format") -> int:
 @triton.constexpr_function
 def run_of(format: "Format") -> int:
     return _RUNS[format]
+
+
+@triton.constexpr_function
+def _sheets(format: "Format") -> int:
+    return _SHEETS[format]
+
+
+@triton.constexpr_function
+def _tile_words(format: "Format") -> int:
+    return TILE * TILE * BITS[format] // 16
 
 
 @triton.constexpr_function
@@ -154,17 +165,26 @@ def _bf12_run(planes: tl.tensor, R: tl.constexpr, DTYPE: tl.constexpr) -> tl.ten
 
 
 @triton.jit
-def load_planes(
-    words_ptr: tl.tensor, tile: tl.tensor, output: tl.tensor, word: tl.tensor, FORMAT: tl.constexpr
+def word_pointers(
+    words_ptr: tl.tensor, tile: tl.tensor, output: tl.tensor, FORMAT: tl.constexpr, STEPS: tl.constexpr = 1
 ) -> tl.tensor:
-    """For each of `output`, those words of each plane, in the tile with that number."""
-    RUN: tl.constexpr = run_of(FORMAT)
-    PLANES: tl.constexpr = _TILE * _bits(FORMAT) // (16 * RUN)
-    row = (tile.to(tl.int64) * (PLANES * _TILE) + output % _TILE) * RUN
-    at = words_ptr + row[:, None] + word[None, :]
-    planes: tl.tuple = (tl.load(at),)
-    for plane in tl.static_range(1, PLANES):
-        planes += (tl.load(at + plane * _TILE * RUN),)
+    """To the first plane of the tile with that number: [outputs, words], or a step's [sheets, outputs * words]."""
+    SHEETS: tl.constexpr = _sheets(FORMAT)
+    WIDTH: tl.constexpr = run_of(FORMAT) // SHEETS
+    row = tile.to(tl.int64) * _tile_words(FORMAT) + output % _TILE * WIDTH
+    at = row[:, None] + tl.arange(0, WIDTH)[None, :]
+    if SHEETS > 1:
+        at = tl.max_contiguous(tl.multiple_of(at.reshape(at.numel), WIDTH), WIDTH)
+        at = at[None, :] + tl.arange(0, SHEETS // STEPS)[:, None] * (_tile_words(FORMAT) // SHEETS)
+    return words_ptr + at
+
+
+@triton.jit
+def load_planes(at: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    PLANES: tl.constexpr = _tile_words(FORMAT) // (_TILE * run_of(FORMAT))
+    planes: tl.tuple = ()
+    for plane in tl.static_range(PLANES):
+        planes += (tl.load(at + plane * _TILE * run_of(FORMAT) // _sheets(FORMAT)),)
     return planes
 
 
@@ -181,7 +201,9 @@ def decode_run(
 ) -> tl.tensor:
     """[outputs, inputs]: the weights of the tile's run number R, but for `row_gain` and outliers."""
     if FORMAT == "bf12":
-        return _bf12_run(planes, R, DTYPE)
+        weights = _bf12_run(planes, R, DTYPE)
+        weights = weights.reshape(weights.shape[0], output.shape[0], weights.shape[1] // output.shape[0])
+        return weights.permute(1, 0, 2).reshape(output.shape[0], weights.numel // output.shape[0])
     else:
         words = planes[R * _bits(FORMAT) // 16]
         ENTRY: tl.constexpr = R * run_of(FORMAT) * ENTRIES // _TILE
@@ -222,24 +244,28 @@ def multiply_tiles(
     WHOLE_TILES: tl.constexpr,
     STAGES: tl.constexpr,
     PRECISION: tl.constexpr,
-    input_stride: tl.tensor = 1,
+    INPUT_STRIDE: tl.constexpr = 1,
     STEPS: tl.constexpr = 1,
 ) -> tl.tensor:
     """[outputs, rows] over input tiles `begin` to `end`, but for `row_gain` and outliers.
 
-    A tile may be taken in several STEPS, each with a share of every run, if a whole one would crowd shared memory.
+    A tile may be taken in two STEPS, each with half its sheets, if a whole one would crowd shared memory.
+    Little hides the loop's arithmetic of addresses, so each is a fixed one plus an offset that all threads share.
     """
     RUN: tl.constexpr = run_of(FORMAT)
     first_tile = output // _TILE * tl.cdiv(inputs, _TILE)
     acc = tl.zeros((output.shape[0], rows_ptr.shape[0]), tl.float32)
+    first_words = word_pointers(words_ptr, first_tile, output, FORMAT, STEPS)
+    word = tl.arange(0, RUN // STEPS)[:, None]
+    first_inputs = rows_ptr[None, :] + word * INPUT_STRIDE
     # Naming the stages has the scales' loads pipelined too.
     for step in tl.range(begin * STEPS, end * STEPS, num_stages=STAGES):
-        i, word = step // STEPS, step % STEPS * (RUN // STEPS) + tl.arange(0, RUN // STEPS)
-        planes = load_planes(words_ptr, first_tile + i, output, word, FORMAT)
+        i = step >> STEPS - 1
+        column = i * _TILE + (step & STEPS - 1) * (RUN // STEPS)
+        planes = load_planes(first_words + tl.cast(step, tl.int64) * (_tile_words(FORMAT) // STEPS), FORMAT)
         for run in tl.static_range(_TILE // RUN):
-            column = i * _TILE + run * RUN + word[:, None]
-            at = rows_ptr[None, :] + column * input_stride
-            x = tl.load(at) if WHOLE_TILES else tl.load(at, column < inputs, 0)
+            at = first_inputs + tl.cast(column, tl.int64) * INPUT_STRIDE + run * RUN * INPUT_STRIDE
+            x = tl.load(at) if WHOLE_TILES else tl.load(at, column + run * RUN + word < inputs, 0)
             weights = decode_run(planes, scales_ptr, first_tile + i, output, run, FORMAT, ENTRIES, x.dtype)
             acc = tl.dot(weights, x, acc, input_precision=PRECISION)
     return acc

@@ -37,10 +37,11 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 @triton.constexpr_function
 def _await_ptx(scope: str) -> str:
-    """One thread polls $1 until it reaches $2, for at most $3 nanoseconds."""
+    """One thread polls $1 until it reaches $2, for at most $3 nanoseconds, unless $4 has already."""
     return f"""{{
     .reg .pred done; .reg .u32 thread; .reg .s64 now, deadline;
-    mov.s64 $0, 0; mov.u32 thread, %tid.x; setp.ne.u32 done, thread, 0; @done bra END;
+    mov.s64 $0, $4; mov.u32 thread, %tid.x; setp.ne.u32 done, thread, 0; @done bra END;
+    setp.ge.s64 done, $0, $2; @done bra END;
     ld.acquire.{scope}.global.s64 $0, [$1]; setp.ge.s64 done, $0, $2; @done bra END;
     mov.u64 deadline, %globaltimer; add.s64 deadline, deadline, $3;
     POLL:
@@ -52,15 +53,22 @@ def _await_ptx(scope: str) -> str:
 
 
 @triton.jit
-def _await(mark_ptr: tl.tensor, least: tl.tensor, nanoseconds: tl.tensor, SCOPE: tl.constexpr) -> None:
-    """A wait that runs out ends the CUDA context, so that no result made without the peer's part can be read."""
+def await_mark(
+    mark_ptr: tl.tensor, least: tl.tensor, nanoseconds: tl.tensor, SCOPE: tl.constexpr, seen: tl.tensor = 0
+) -> tl.tensor:
+    """A wait that runs out ends the CUDA context, so that no result made without the peer's part can be read.
+
+    The result is only of use as the next wait's `seen`, which may spare that a trip across the link.
+    """
     if INTERPRETED:
-        assert tl.load(mark_ptr) >= least
+        seen = tl.load(mark_ptr)
+        assert seen >= least
     else:
         PTX: tl.constexpr = _await_ptx(SCOPE)
-        operands = [mark_ptr, least.to(tl.int64), nanoseconds.to(tl.int64)]
-        tl.inline_asm_elementwise(PTX, "=&l,l,l,l", operands, tl.int64, is_pure=False, pack=1)
+        operands = [mark_ptr, least.to(tl.int64), nanoseconds.to(tl.int64), tl.cast(seen, tl.int64)]
+        seen = tl.inline_asm_elementwise(PTX, "=&l,l,l,l,l", operands, tl.int64, is_pure=False, pack=1)
         tl.debug_barrier()
+    return seen
 
 
 @triton.jit
@@ -99,7 +107,7 @@ def _carry(
     """One mover's share of a wave, which is `span` units from `first` on, of each row's `width`."""
     share = tl.cdiv(rows * span, _MOVERS)
     word = tl.arange(0, _PIECE * _UNIT_WORDS)
-    done = 0
+    done, seen = 0, tl.cast(0, tl.int64)
     # Unequal first pieces keep the movers out of step, so that some use the link while others wait for a mark.
     size = tl.where(share > _PIECE, _PIECE * (mover + 1) // _MOVERS, _PIECE)
     while done < share:
@@ -116,7 +124,7 @@ def _carry(
                 tl.store(target_ptr + copy * 2 * _MESSAGE_WORDS + at, words, inside)
             _raise_mark(mark_ptr, mark)
         else:
-            _await(mark_ptr, mark, nanoseconds, "sys")
+            seen = await_mark(mark_ptr, mark, nanoseconds, "sys", seen)
             words = tl.load(source_ptr + at, inside, volatile=True)
             for copy in tl.static_range(1, COPIES):
                 words &= tl.load(source_ptr + copy * 2 * _MESSAGE_WORDS + at, inside, volatile=True)
@@ -160,7 +168,7 @@ def move(
         mark = (number + 1 << 32) - rows * (width - first - span)
         if program < _MOVERS:
             if lanes is not None:
-                _await(finished_ptr + wave * _MOVERS + mover, lanes * (end - begin), nanoseconds, "gpu")
+                await_mark(finished_ptr + wave * _MOVERS + mover, lanes * (end - begin), nanoseconds, "gpu")
                 tl.store(finished_ptr + wave * _MOVERS + mover, 0)
             mark_ptr = out_marks_ptr + mover * _MARK_STRIDE
             _carry(ours_ptr, out_ptr + half, mark_ptr, mark, mover, rows, width, first, span, None, COPIES, True)

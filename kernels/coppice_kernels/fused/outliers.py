@@ -26,7 +26,7 @@ def outlier_bands(
 def add_outliers(
     acc: tl.tensor,
     rows_ptr: tl.tensor,
-    input_stride: tl.tensor,
+    INPUT_STRIDE: tl.constexpr,
     output: tl.tensor,
     gain: tl.tensor,
     band: tl.tensor,
@@ -36,7 +36,7 @@ def add_outliers(
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
     """Each outlier is a column of a small tile, which is 0 but for its own output, over a gathered input."""
-    x = tl.load(rows_ptr[None, :] + (place // _BAND * input_stride)[:, None], listed[:, None], 0)
+    x = tl.load(rows_ptr[None, :] + (place // _BAND * INPUT_STRIDE)[:, None], listed[:, None], 0)
     owns = output[:, None] == (band * _BAND + place % _BAND)[None, :]
     stand_in = gain * 2.0**-15  # what its code of 0 has already added
     acc = tl.dot(tl.where(owns, (-stand_in).to(x.dtype), 0), x, acc, input_precision=PRECISION)

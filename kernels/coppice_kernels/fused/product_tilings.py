@@ -7,7 +7,7 @@ import torch
 import triton
 from torch import Tensor
 
-from ..packing import BAND, BITS, TILE, Packed, run_length
+from ..packing import BAND, BITS, TILE, Packed, count_sheets
 from ..tuning import tuned
 from .hardware import Hardware, hardware, tile
 
@@ -24,11 +24,13 @@ class Tiling(NamedTuple):
     listed: int = 16  # outliers taken at once from each band
     # Whether x is transposed first. That costs a launch, but its tiles and an outlier's inputs then fill cache lines.
     transposes: bool = False
+    parts: int = 2  # of a shared block, that are read at once
+    together: bool = False  # whether, in waves, a block's sharers wait for each other, to add up some rows each
 
     @property
     def summed_rows(self) -> int:
-        """How many rows of a block's parts are added at once, so that a thread has 32 numbers of each part."""
-        return min(32 * 32 * self.warps // self.outputs, self.rows)
+        """How many rows of a block's parts are added at once, so that a thread reads 64 numbers."""
+        return min(max(64 * 32 * self.warps // (self.outputs * self.parts), 8), self.rows)
 
     @property
     def registers(self) -> int:
@@ -68,8 +70,12 @@ def _fills_tall_tiles(rows: int) -> bool:
 
 def _workstation_tiling(rows: int, weight: Packed, card: Hardware) -> Tiling:
     """The first choice in which each program has shared memory for two steps, so that it reads while it multiplies."""
-    if weight.format == "bf12" and _fills_tall_tiles(rows):  # shorter ones would be bound by the L2 cache
-        return Tiling(128, 128, 4, 4, 1, steps=2, listed=4)
+    if weight.format == "bf12" and rows > 32:
+        if not _fills_tall_tiles(rows):
+            return Tiling(64, 128, 4, 3, 2, steps=2, listed=8, parts=4)
+        if rows <= 256:  # smaller tiles would be bound by the L2 cache, and larger ones by adding up their parts
+            return Tiling(128, 128, 4, 4, 1, steps=2, listed=4)
+        return Tiling(128, 256, 8, 3, 1, steps=2, listed=2)
     bits, rows = BITS[weight.format], tile(rows, 64)
     choices = [(128, 4, 2), (256, 8, 1)] if bits == 4 else [(128, 4, 2), (64, 4, 2), (128, 8, 1)]
     for outputs, warps, resident in choices:
@@ -97,11 +103,9 @@ def linked_tiling(x: Tensor, weight: Packed) -> Tiling:
     So two small programs for each multiprocessor do better than one large one.
     """
     usual = choose_tiling(x, len(x), weight)
-    if not usual.transposes or usual.resident > 1:
+    if not usual.transposes or len(x) <= USUAL_ROWS:
         return usual
-    if len(x) <= 64:
-        return Tiling(64, 64, 4, 4, 2, steps=2, transposes=True)
-    return Tiling(64, 128, 4, 3, 2, steps=2, listed=8, transposes=True)
+    return Tiling(64, 128, 4, 3, 2, steps=2, listed=8, transposes=True, parts=8, together=True)
 
 
 def exact_tiling(x: Tensor, weight: Packed, usual: Tiling) -> Tiling:
@@ -129,6 +133,8 @@ def _usual_tilings(rows: int, weight: Packed, card: Hardware) -> Iterator[Tiling
     blocks = [(64, 4, 2), (128, 4, 2), (128, 4, 1), (128, 8, 1)]  # outputs, warps, resident
     if BITS[weight.format] < 12:
         blocks[2:3] = [(128, 4, 3), (256, 8, 1)] if BITS[weight.format] == 4 else [(128, 8, 2)]
+    elif rows > 64:
+        blocks.append((256, 8, 1))
     for height in sorted({tile(rows, 64), tile(rows, 128)}):
         transposes = _gains_by_transposing(height, weight, card)
         for outputs, warps, resident in blocks:
@@ -136,7 +142,7 @@ def _usual_tilings(rows: int, weight: Packed, card: Hardware) -> Iterator[Tiling
                 buffers = steps * card.shared_bytes_each(resident) // _step_bytes(height, outputs, weight)
                 if buffers >= 2:
                     stages = min(buffers + (not card.roomy), 4)  # Ampere's loads need one buffer fewer
-                    listed = 16 if steps == 1 else 16 * BAND // min(outputs, 128)
+                    listed = 16 if steps == 1 else 16 * BAND // outputs
                     yield Tiling(height, outputs, warps, stages, resident, steps, listed, transposes)
                 if buffers >= 3:
                     break
@@ -149,7 +155,7 @@ def _is_plausible(tiling: Tiling, weight: Packed) -> bool:
         tiling.stages >= 2
         and 1 <= tiling.resident <= 4
         and sums + 48 <= tiling.registers
-        and run_length(weight.format) // tiling.steps >= 16
+        and tiling.steps <= count_sheets(weight.format)
         and (weight.format == "bf12" or not tiling.transposes)
     )
 

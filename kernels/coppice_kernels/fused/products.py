@@ -23,6 +23,7 @@ from .product_tilings import (
     linked_tiling,
     tuned_tiling,
 )
+from .shared_blocks import arrive, leave, store_part, sum_parts
 from .transpose import transposed
 from .unpack import unpack
 
@@ -46,17 +47,6 @@ def block_outputs(
         return block * (BN // 2) + place // 16 * 8 + place % 8 + place // 8 % 2 * (outputs // 2)
     else:
         return block * BN + place
-
-
-@triton.jit
-def _sum_parts(part_ptr: tl.tensor, first: tl.tensor, last: tl.tensor, STRIDE: tl.constexpr) -> tl.tensor:
-    """Two at a time, so that their loads overlap."""
-    total = tl.zeros(part_ptr.shape, tl.float32)
-    for start in tl.range(first, last + 1, 2, num_stages=1):
-        for i in tl.static_range(2):
-            exists = tl.zeros(part_ptr.shape, tl.int32) + (start + i) <= last
-            total += tl.load(part_ptr + (start + i) * STRIDE, exists, 0, cache_modifier=".cg")
-    return total
 
 
 @triton.jit
@@ -129,6 +119,8 @@ def _packed_product(
     BM: tl.constexpr,
     BN: tl.constexpr,
     SUMMED_ROWS: tl.constexpr,
+    PARTS: tl.constexpr,
+    TOGETHER: tl.constexpr,
     STAGES: tl.constexpr,
     PRECISION: tl.constexpr,
     STEPS: tl.constexpr,
@@ -138,7 +130,7 @@ def _packed_product(
 ) -> None:
     """Programs take equal runs of tiles, which may start and end within a block of BN outputs.
 
-    Of those that share a block, the last to finish adds up the parts, in a fixed order, so timing cannot change a bit.
+    Of those that share a block, the last to finish adds up the parts, or if TOGETHER each adds up some rows.
     With a `link` they do so for one wave of blocks after another, and a few more programs swap each finished wave.
     """
     ITEM_BYTES: tl.constexpr = out_ptr.dtype.element_ty.primitive_bitwidth // 8
@@ -153,10 +145,11 @@ def _packed_product(
             return
     lane, program, most = index % lanes, index // lanes, workers // lanes
     row = lane * BM + tl.arange(0, BM)
+    INPUT_STRIDE: tl.constexpr = BM if TRANSPOSED else 1
     if TRANSPOSED:
-        rows_ptr, input_stride = x_ptr + row, x_stride
+        rows_ptr = x_ptr + lane.to(tl.int64) * inputs * BM + tl.arange(0, BM)
     else:
-        rows_ptr, input_stride = x_ptr + tl.minimum(row, rows - 1).to(tl.int64) * x_stride, 1
+        rows_ptr = x_ptr + tl.minimum(row, rows - 1).to(tl.int64) * x_stride
     all_waves = 1 if link is None else waves
     for wave in tl.range(all_waves, num_stages=1, disable_licm=True):
         if link is None:
@@ -173,10 +166,10 @@ def _packed_product(
             output = tl.max_contiguous(tl.multiple_of(output, 8), 8)
             gain = row_gain(row_scales_ptr, output, FORMAT, x_ptr.dtype.element_ty)
             first_sharer = ((start + 1) * programs - 1) // work
-            last_sharer = ((start + tiles) * programs - 1) // work
+            sharer, sharers = program - first_sharer, ((start + tiles) * programs - 1) // work - first_sharer + 1
             if counts_ptr is not None:  # the first outliers are asked for now, so that they arrive with the weights
                 band, number = outlier_bands(block, outputs, BN, GATED, LISTED)
-                number += (program - first_sharer) * LISTED
+                number += sharer * LISTED
                 exists = (band * _BAND < outputs) & (number < room)
                 count = tl.load(counts_ptr + band, exists, 0)
                 place = tl.load(places_ptr + band * room + number, exists, 0)
@@ -194,43 +187,46 @@ def _packed_product(
                 WHOLE_TILES,
                 STAGES,
                 PRECISION,
-                input_stride,
+                INPUT_STRIDE,
                 STEPS,
             )
             if counts_ptr is not None:  # the block's sharers take the lists in turns
-                stride = (last_sharer - first_sharer + 1) * LISTED
+                stride = sharers * LISTED
                 for _ in tl.range(0, tl.max(count - number), stride, num_stages=1):
                     following = number + stride
                     next_place = tl.load(places_ptr + band * room + following, following < count, 0)
                     next_value = tl.load(values_ptr + band * room + following, following < count, 0)
                     acc = add_outliers(
-                        acc, rows_ptr, input_stride, output, gain, band, place, value, number < count, PRECISION
+                        acc, rows_ptr, INPUT_STRIDE, output, gain, band, place, value, number < count, PRECISION
                     )
                     number, place, value = following, next_place, next_value
 
-            if first_sharer == last_sharer:
+            is_stored = sharers == 1
+            if is_stored:
                 store_block(out_ptr, acc, block, row, rows, outputs, GATED)
-                if link is not None:
-                    tell_movers(link, wave, tl.minimum(outputs - block * BN, BN) * ITEM_BYTES)
             else:
                 meeting = lane * (all_waves * most + all_blocks) + wave * most + block
-                part_ptr = parts_ptr + meeting * BN * BM + tl.arange(0, BN)[:, None] * BM
-                tl.store(part_ptr + tl.arange(0, BM)[None, :] + program * BN * BM, acc)
-                tl.debug_barrier()
-                if tl.atomic_add(arrivals_ptr + meeting, 1) == last_sharer - first_sharer:
-                    for first in tl.range(0, BM, SUMMED_ROWS, num_stages=1):
-                        some = first + tl.arange(0, SUMMED_ROWS)
-                        total = _sum_parts(part_ptr + some[None, :], first_sharer, last_sharer, BN * BM)
-                        store_block(out_ptr, total, block, lane * BM + some, rows, outputs, GATED)
-                    tl.store(arrivals_ptr + meeting, 0)
-                    if link is not None:
-                        tell_movers(link, wave, tl.minimum(outputs - block * BN, BN) * ITEM_BYTES)
+                block_parts_ptr = parts_ptr + (meeting + first_sharer) * BN * BM
+                store_part(block_parts_ptr + sharer * BN * BM, acc)
+                adders = 1
+                if TOGETHER:  # a program with two blocks would keep the second's sharers waiting
+                    adders = tl.where(programs * tiles % work == 0, tl.minimum(sharers, BM // SUMMED_ROWS), 1)
+                adder = arrive(arrivals_ptr + meeting, sharer, sharers, adders, link[7] if TOGETHER else None)
+                if adder < adders:
+                    for first in tl.range(adder * SUMMED_ROWS, BM, adders * SUMMED_ROWS, num_stages=1):
+                        total = sum_parts(block_parts_ptr + first * BN, sharers, BN, BM, SUMMED_ROWS, PARTS)
+                        some = lane * BM + first + tl.arange(0, SUMMED_ROWS)
+                        store_block(out_ptr, total, block, some, rows, outputs, GATED)
+                    is_stored = leave(arrivals_ptr + meeting, sharers, adders)
+            if link is not None:  # noqa: SIM102
+                if is_stored:
+                    tell_movers(link, wave, tl.minimum(outputs - block * BN, BN) * ITEM_BYTES)
 
 
 @cache
 def _arrivals(device: torch.device) -> Tensor:
     """Counters that every launch leaves at 0."""
-    return torch.zeros(_MOST_SHARED_BLOCKS, dtype=torch.int32, device=device)
+    return torch.zeros(_MOST_SHARED_BLOCKS, dtype=torch.int64, device=device)
 
 
 def _launch(
@@ -246,11 +242,12 @@ def _launch(
     """`programs` are for each tile of rows. An `out` that is half as wide as the product gets its `silu_mul`."""
     lanes = triton.cdiv(len(x), tiling.rows)
     if tiling.transposes:
-        x = transposed(x, lanes * tiling.rows)
+        x = transposed(x, tiling.rows)
     link = link_arguments(theirs, channel) if channel and theirs is not None else None
     waves, packed_cuts = pack_cuts(cuts)
     meetings = lanes * (waves * programs + triton.cdiv(weight.outputs, tiling.outputs))
     assert meetings <= _MOST_SHARED_BLOCKS
+    together = tiling.together and link is not None and not INTERPRETED
     _packed_product[(lanes * programs + (2 * MOVERS if link else 0),)](
         x,
         weight.words,
@@ -275,6 +272,8 @@ def _launch(
         tiling.rows,
         tiling.outputs,
         tiling.summed_rows,
+        tiling.parts,
+        together,
         tiling.stages,
         precision(x.dtype),
         tiling.steps,
@@ -283,6 +282,7 @@ def _launch(
         tiling.listed,
         num_warps=tiling.warps,
         maxnreg=tiling.registers,
+        launch_cooperative_grid=together,
     )
 
 

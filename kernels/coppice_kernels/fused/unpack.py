@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..packing import BAND, TILE, Packed
-from .decode import decode_run, load_planes, row_gain, run_of
+from .decode import decode_run, load_planes, row_gain, run_of, word_pointers
 
 _TILE = tl.constexpr(TILE)
 _BAND = tl.constexpr(BAND)
@@ -29,7 +29,7 @@ def _unpack(
     i, tiles = tl.program_id(0), tl.num_programs(0)
     output = tl.program_id(1) * BN + tl.arange(0, BN)
     number = output // _TILE * tiles + i
-    planes = load_planes(words_ptr, number, output, tl.arange(0, RUN), FORMAT)
+    planes = load_planes(word_pointers(words_ptr, number, output, FORMAT), FORMAT)
     gain = row_gain(row_scales_ptr, output, FORMAT, DTYPE)
     at = out_ptr + (output[:, None].to(tl.int64) * tiles + i) * _TILE + tl.arange(0, RUN)[None, :]
     for run in tl.static_range(_TILE // RUN):
