@@ -1,7 +1,7 @@
 """Sequences as a tree, in which the tokens that several begin with stand once."""
 
 from collections.abc import Iterable
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ def common_length(one: np.ndarray, other: np.ndarray) -> int:
 
 
 class Branch(NamedTuple):
-    """Tokens in which no sequence parts from another, or ends."""
+    """Tokens in which no sequence parts from another. The target reads them together, though sequences end there."""
 
     parent: int  # its number, or -1
     start: int  # the first token's position
@@ -38,6 +38,7 @@ class PrefixTree:
         self.rows = 0
         self._children: dict[tuple[int, int], int] = {}  # by parent and first token
         ordered = sorted((tokens.astype(np.int32, copy=False) for tokens in sequences), key=np.ndarray.tobytes)
+        ordered = [one for one, after in pairwise(ordered) if common_length(one, after) < len(one)] + ordered[-1:]
         self.longest = max(map(len, ordered))
         waiting = [(-1, 0, group) for group in self._parted(ordered, 0)]
         while waiting:
@@ -64,7 +65,8 @@ class PrefixTree:
         while position < len(tokens):
             number = self._children[number, int(tokens[position])]
             branch = self.branches[number]
-            rows[position : position + len(branch.tokens)] = np.arange(branch.first_row, branch.end_row)
+            own = rows[position : position + len(branch.tokens)]
+            own[:] = np.arange(branch.first_row, branch.first_row + len(own))
             position += len(branch.tokens)
         return rows
 

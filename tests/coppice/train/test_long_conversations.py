@@ -57,6 +57,12 @@ def test_a_tree_has_one_row_for_each_distinct_prefix(seed):
     assert sorted(row for _, row in rows) == list(range(tree.rows)) and len(dict(rows)) == tree.rows
 
 
+def test_turns_that_extend_each_other_are_one_branch():
+    text = np.arange(50)
+    tree = PrefixTree([text[:30], text, text[:10], text[:30]])
+    assert len(tree.branches) == 1 and tree.rows_of(text[:30]).tolist() == list(range(30))
+
+
 def test_shared_and_recorded_features_are_each_answers_own(pair, short_spans, tmp_path):
     answers = turns(1) + turns(2)[:2]
     target = Target(pair.target_weights(CPU, torch.float32), pair.target, Ranks())
