@@ -40,6 +40,11 @@ class CheapHead(nn.Module):
         return logits
 
 
+def in_host_memory(table: Tensor) -> Tensor:
+    """Where a GPU can still read its rows, with `ops.gather_rows`."""
+    return torch.empty(table.shape, dtype=table.dtype, pin_memory=True).copy_(table) if table.is_cuda else table
+
+
 def _shape(spec: TargetSpec) -> tuple[int, int]:
     return spec.stack.vocab_size, spec.stack.hidden_size
 
@@ -110,10 +115,7 @@ class Vocabulary(nn.Module):
 
     def move_embedding_to_host(self) -> None:
         """For a drafter's own copy: it looks up few rows, which a GPU can read over its link."""
-        table = self.embedding.data
-        if table.is_cuda:
-            table = torch.empty(table.shape, dtype=table.dtype, pin_memory=True).copy_(table)
-        self._on_host = table
+        self._on_host = in_host_memory(self.embedding.data)
         self.embedding = frozen(self.embedding.data[:0].clone())
 
     @property

@@ -133,9 +133,15 @@ class Weaver(nn.Module):
                 x = layer.finish(x, qkv[0], qkv[1:], None)
         return prefix
 
-    def forward(self, prefix: Prefix, embedded: Tensor, depths: Tensor, mask: Tensor) -> Tensor:
-        """Each node's correction [B, N, hidden_size]. `depths` [B, N] are below `spec.depths`; `mask` is a tree's."""
-        x = self.token_in(self.embed_norm(embedded))
+    def about_tokens(self, embedded: Tensor) -> Tensor:
+        """A node's input, which depends only on its token."""
+        return self.token_in(self.embed_norm(embedded))
+
+    def forward(self, prefix: Prefix, x: Tensor, depths: Tensor, mask: Tensor) -> Tensor:
+        """Each node's correction [B, N, hidden_size], from `about_tokens`.
+
+        `depths` [B, N] are below `spec.depths`, and `mask` is a tree's.
+        """
         if self.pos_emb is not None:
             x = x + F.embedding(depths, self.pos_emb)
         turns = self._turns(depths + 1) if self.spec.rope_base else None

@@ -37,6 +37,8 @@ class Blocks(NamedTuple):
     temperatures: Tensor  # [B]
     seeds: Tensor  # [B]
     first_anchor: int
+    predicting_rows: Tensor  # of the features: those that come just before a label, once each
+    predicted_by: Tensor  # [B, depths] each label's, as a place in `predicting_rows`
 
 
 def make_blocks(
@@ -68,9 +70,17 @@ def make_blocks(
     history = History(*upload_together(device, tokens.ravel(), pages, owners, anchors.ravel(), anchor_tokens))
     temperatures = upload(device, torch.tensor([answer.temperature for answer in answers], dtype=torch.float32)[owners])
     seeds = upload(device, torch.tensor([answer.seed for answer in answers])[owners])
-    first_anchor = int(anchors.min())
+    predicting, places = np.unique(rows[sequence[:, None, None], positions[..., :-1]], return_inverse=True)
     return Blocks(
-        device_rows, device_positions, device_inputs, device_labels, history, temperatures, seeds, first_anchor
+        device_rows,
+        device_positions,
+        device_inputs,
+        device_labels,
+        history,
+        temperatures,
+        seeds,
+        int(anchors.min()),
+        *upload_together(device, predicting, places.reshape(labels.shape)),
     )
 
 

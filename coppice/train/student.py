@@ -27,9 +27,9 @@ from .blocks import Blocks, draft_blocks, make_blocks
 from .config import TrainConfig
 from .export import weaver_spec
 from .features import FeatureSource, LiveFeatures
+from .losses import distilled, expected_rows, output_losses
 from .recording import Recording
 
-_LOGITS_AT_ONCE = 2**28
 _CONTEXT_ROWS_AT_ONCE = 8192
 _MOST_ACTIVATION_BYTES = 2**32  # of the answers whose blocks go through the drafter together
 _SCALING_TOKENS = 8192
@@ -171,23 +171,29 @@ class Student:
         return max(_MOST_ACTIVATION_BYTES // (len(stack.layers) * in_a_layer + biases), 1)
 
     def _block_losses(self, context: list[Tensor], last_states: Tensor, blocks: Blocks, total_weight: float) -> Tensor:
-        spec = self.drafter.spec
         with self._autocast():
             hidden = draft_blocks(self.drafter, self._vocabulary, context, blocks)
             weights = torch.where(blocks.labels >= 0, self._weights, 0)
-            loss, guesses, evidence = self._through_output(hidden, blocks, weights / total_weight, spec.head)
-            head_weights = weights.sqrt() / total_weight
-            head_loss = torch.zeros_like(loss)
+            each, guesses, evidence = self._through_output(hidden, blocks)
+            loss = (each * weights).sum() / total_weight
+            head_losses = torch.zeros_like(each)
             if self.head and evidence:
                 questions, truths, reached = examples(hidden, evidence, blocks.history.anchors, blocks.labels)
                 each, guesses = self.head.losses(self._vocabulary, questions, truths)
-                head_loss = (each * reached * head_weights).sum()
+                head_losses = each * reached
             elif self.weaver:
                 corrected = hidden + self._corrections(self.weaver, hidden, last_states, blocks)
-                head_loss, guesses, _ = self._through_output(corrected, blocks, head_weights, None)
+                each, guesses = output_losses(corrected, self._output, blocks.labels)
+                expected = self._expected_rows(last_states, blocks)
+                head_losses = distilled(each, corrected, self._output, blocks.labels, expected)
+            head_loss = (head_losses * weights.sqrt()).sum() / total_weight
         if torch.is_grad_enabled():
             (loss + head_loss).backward()
         return torch.stack([loss, head_loss, (guesses == blocks.labels).cumprod(1).sum().float()]).detach()
+
+    def _expected_rows(self, last_states: Tensor, blocks: Blocks, temperature: float = 1.0) -> Tensor:
+        """For each label, from the target's state before it. Blocks overlap, so many have the same."""
+        return expected_rows(last_states[blocks.predicting_rows], self._output, temperature)[blocks.predicted_by]
 
     def _corrections(self, weaver: Weaver, hidden: Tensor, last_states: Tensor, blocks: Blocks) -> Tensor:
         """Along each block's true path. `last_states` are the target's, for every row of the features."""
@@ -196,35 +202,23 @@ class Student:
         depths = torch.arange(path.shape[1], device=self.device)
         return weaver(
             weaver.prefix(last_states[before_anchors], hidden),
-            self._vocabulary.embed(path),
+            weaver.about_tokens(self._vocabulary.embed(path)),
             depths.expand_as(path),
             (depths[:, None] >= depths)[None],
         )
 
-    def _through_output(
-        self, hidden: Tensor, blocks: Blocks, weights: Tensor, head: HeadSpec | None
-    ) -> tuple[Tensor, Tensor, Evidence | None]:
-        """The loss, the likeliest tokens, and the evidence for a `head`; in chunks, since logits are large."""
-        ops = ops_for(self.device)
-        blocks_that_fit = _LOGITS_AT_ONCE // len(self._output) // hidden.shape[1]
-        count = max(blocks_that_fit // 16, 1) * 16
-        losses = []
-        gradient = torch.zeros_like(hidden)
-        found = []
-        likeliest = []
-        for first in range(0, len(hidden), count):
-            some = slice(first, first + count)
-            logits = hidden[some].detach().contiguous() @ self._output.T
-            likeliest.append(logits.argmax(2))
-            if head:
-                found.append(self._evidence(head, logits.float(), blocks, some))
-            labels = blocks.labels[some].flatten().clamp(min=0)
-            losses.append(ops.cross_entropy(logits.flatten(0, 1), labels, weights[some].flatten()))
-            if hidden.requires_grad:  # cross_entropy has overwritten the logits with their gradient
-                gradient[some] = logits @ self._output
-        # The loss was differentiated by hand as far as `hidden`. This product is 0, and carries that further back.
-        loss = torch.cat(losses).sum() + ((hidden - hidden.detach()) * gradient).sum()
-        return loss, torch.cat(likeliest), Evidence(*map(torch.cat, zip(*found, strict=True))) if head else None
+    def _through_output(self, hidden: Tensor, blocks: Blocks) -> tuple[Tensor, Tensor, Evidence | None]:
+        """The drafter's losses, its likeliest tokens, and the evidence for a head of our own kind."""
+        head = self.drafter.spec.head
+        if head is None:
+            return *output_losses(hidden, self._output, blocks.labels), None
+        found: list[Evidence] = []
+
+        def look(logits: Tensor, some: slice) -> None:
+            found.append(self._evidence(head, logits.float(), blocks, some))
+
+        each, likeliest = output_losses(hidden, self._output, blocks.labels, look)
+        return each, likeliest, Evidence(*map(torch.cat, zip(*found, strict=True)))
 
     def _evidence(self, head: HeadSpec, logits: Tensor, blocks: Blocks, some: slice) -> Evidence:
         ops = ops_for(self.device)

@@ -192,11 +192,12 @@ def _clues(
     out_ptr: tl.tensor,
     V: tl.constexpr,
     K: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     b = tl.program_id(0).to(tl.int64)
     depth = tl.program_id(1)
     depths = tl.num_programs(1)
-    at = (b * depths + depth) * K + tl.arange(0, K)
+    at = (b * depths + depth) * K + tl.minimum(tl.arange(0, BLOCK), K - 1)  # padding repeats the last
     ids = tl.load(ids_ptr + at)
     for shift in tl.static_range(3):  # the depth before, its own and the next, which are the first three clues
         row = b * depths + tl.minimum(tl.maximum(depth + shift - 1, 0), depths - 1)
@@ -212,7 +213,9 @@ def clues(
     logits: Tensor, normalisers: Tensor, ids: Tensor, lengths: Tensor, temperatures: Tensor, seeds: Tensor
 ) -> Tensor:
     out = logits.new_empty(*ids.shape, CLUE.FIELDS)
+    block = triton.next_power_of_2(ids.shape[2])
+    sizes = logits.shape[2], ids.shape[2], block
     _clues[ids.shape[:2]](
-        logits, normalisers, ids, lengths, temperatures, seeds, out, logits.shape[2], ids.shape[2], num_warps=1
+        logits, normalisers, ids, lengths, temperatures, seeds, out, *sizes, num_warps=4 if block > 64 else 1
     )
     return out

@@ -5,15 +5,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from ....devices import upload
 from ....models.drafter_spec import HeadSpec
 from ....models.heads import Evidence, ParentHead, ask, find_evidence
 from ....models.linear import frozen
 from ....steps.plan import Admission
+from .draws import Draws
 from .pairs import PairSource
 from .source import Draft, Setting
 
-_HOTTEST = 1.0  # it is told this temperature in place of any higher one
 _TOKENS_AT_ONCE = 4096
 
 
@@ -30,8 +29,7 @@ class ParentSource(PairSource):
             self.model = ParentHead.untrained(drafter, spec, device, dtype)
         self.sees_copies = spec.copies
         vocabulary.keep_outputs()
-        self._temperatures = torch.zeros(setting.slots, device=device)
-        self._seeds = torch.zeros(setting.slots, dtype=torch.int64, device=device)
+        self._draws = Draws(setting)
         # A round has hundreds of parents for each sequence, too many to look up over the link to host memory.
         self.table = None
         if vocabulary.is_on_host:
@@ -49,12 +47,7 @@ class ParentSource(PairSource):
                 rows.copy_(self.model.about_tokens(self.setting.vocabulary, some))
 
     def admit(self, admissions: Sequence[Admission]) -> None:
-        """From a request's seed and temperature, the head knows the noise that the target will add."""
-        device = self.setting.device
-        slots, seeds = upload(device, torch.tensor([(one.slot, one.seed) for one in admissions])).T
-        temperatures = torch.tensor([min(one.sampling.temperature, _HOTTEST) for one in admissions])
-        self._seeds[slots] = seeds
-        self._temperatures[slots] = upload(device, temperatures.float())
+        self._draws.admit(admissions)
 
     def evidence(self, draft: Draft) -> Evidence:
         if draft.evidence is None:
@@ -66,8 +59,7 @@ class ParentSource(PairSource):
                 draft.block.best(self.ranked),
                 history,
                 draft.copy if self.spec.copies else None,
-                self._temperatures.index_select(0, history.slots),
-                self._seeds.index_select(0, history.slots),
+                *self._draws.of(history.slots),
             )
         return draft.evidence
 

@@ -1,16 +1,29 @@
 """A Weaver head, which scores a node's children given all of its ancestors."""
 
+from collections.abc import Sequence
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from coppice_kernels import Ops
-from coppice_kernels.layouts import PLACE, TREE, Choices
+from coppice_kernels.layouts import CLUE, PLACE, TREE, Choices
 
+from ....models.vocabulary import in_host_memory
 from ....models.weaver import Weaver
+from ....steps.plan import Admission
+from ....weights.quantise import to_int8_rows
 from ..waves import Waves, grow_in_waves
+from .draws import Draws
 from .source import Draft, Setting, Source
 
 _CHILDREN = 32
+_TOKENS_AT_ONCE = 4096
+# The target draws the best of its logits plus noise that is known in advance. A candidate's chance of being that one
+# is taken as the softmax of _SHARPNESS * (the head's logit + _NOISE * temperature * noise).
+_SHARPNESS = 1.25
+_NOISE = 0.7
+_GUESSED_SHARPNESS = 1.25  # of the drafter's logits, below the nodes that the head has not scored
 
 
 class WeaverSource(Source):
@@ -29,6 +42,33 @@ class WeaverSource(Source):
         self._last_states = torch.zeros(
             setting.slots, setting.spec.stack.hidden_size, dtype=setting.dtype, device=setting.device
         )
+        self._draws = Draws(setting)
+        self._table = self._make_table() if setting.vocabulary.is_on_host else None
+
+    def _make_table(self) -> tuple[Tensor, Tensor]:
+        """`about_tokens` for every token, as rows in int8 and their scales.
+
+        A round scores hundreds of nodes for each sequence. These rows are a fifth of the 27B's embeddings in bytes.
+        They too stay in host memory, since on the card they would take the room of 13,000 tokens of cache.
+        """
+        setting = self.setting
+        device = setting.device
+        tokens = torch.arange(setting.spec.stack.vocab_size, dtype=torch.int32, device=device)
+        rows = torch.empty(len(tokens), self.model.spec.width, dtype=torch.int8, device=device)
+        scales = torch.empty(len(tokens), 1, dtype=setting.dtype, device=device)
+        for first in range(0, len(tokens), _TOKENS_AT_ONCE):
+            some = slice(first, first + _TOKENS_AT_ONCE)
+            rows[some], scales[some, 0] = to_int8_rows(self.model.about_tokens(setting.vocabulary.embed(tokens[some])))
+        return in_host_memory(rows), scales
+
+    def _about_tokens(self, ops: Ops, tokens: Tensor) -> Tensor:
+        if self._table is None:
+            return self.model.about_tokens(self.setting.vocabulary.embed(tokens))
+        rows, scales = self._table
+        return ops.gather_rows(rows, tokens) * F.embedding(tokens, scales)
+
+    def admit(self, admissions: Sequence[Admission]) -> None:
+        self._draws.admit(admissions)
 
     def waves(self, nodes: int) -> Waves:
         return Waves.for_tree(nodes, self._depths, self.setting.branches)
@@ -47,20 +87,36 @@ class WeaverSource(Source):
         null_slot = self.setting.pair.capacity.null_slot
         self._last_states[places[PLACE.SLOT].where(is_last, null_slot)] = tapped[:, -self._last_states.shape[1] :]
 
+    def _shortlist(self, draft: Draft) -> tuple[Tensor, Tensor, Tensor]:
+        """Each depth's, [B, depths, C]; the drafter's log-probabilities for them; and the noise that counts."""
+        logits = draft.block.logits
+        history = draft.history
+        ids = logits.topk(self._candidates, sorted=False).indices.int()
+        normalisers = draft.block.best(1).normalisers
+        clues = draft.ops.clues(logits, normalisers, ids, history.lengths, *self._draws.of(history.slots))
+        clues = clues[:, : self._depths]
+        return ids[:, : self._depths].contiguous(), clues[..., CLUE.OWN], _NOISE * clues[..., CLUE.NOISE]
+
     def choices(self, draft: Draft) -> Choices:
         ops = draft.ops
         slots = draft.history.slots
-        vocabulary = self.setting.vocabulary
         block = draft.block.hidden[:, : self._depths]
-        candidates = draft.block.logits[:, : self._depths].topk(self._candidates, sorted=False).indices.int()
+        candidates, drafted, noise = self._shortlist(draft)
         prefix = self.model.prefix(self._last_states.index_select(0, slots), block)
+        offsets = _SHARPNESS * noise
 
         def score(tree: Tensor) -> Tensor:
             rows = ops.lay_out_tree(tree, slots, draft.cursor, self._depths, 2)
             depths = tree[:, TREE.DEPTH].clamp(max=self._depths - 1)  # the deepest nodes have no children
-            embedded = vocabulary.embed(rows.tokens).unflatten(0, depths.shape)
-            corrections = self.model(prefix, embedded, depths, rows.mask)
-            return ops.score_candidates(corrections, block, depths, candidates, *vocabulary.output_rows())
+            corrections = self.model(
+                prefix, self._about_tokens(ops, rows.tokens).unflatten(0, depths.shape), depths, rows.mask
+            )
+            logits = ops.score_candidates(
+                corrections, block, depths, candidates, *self.setting.vocabulary.output_rows()
+            )
+            return offsets.take_along_dim(depths[..., None].long(), 1).add_(logits, alpha=_SHARPNESS)
 
-        by_depth = Choices(*(table[:, : self._depths] for table in draft.stages[-1]))
+        below = draft.stages[-1].below[:, : self._depths]
+        scores, columns = (_GUESSED_SHARPNESS * (drafted + noise)).log_softmax(2).topk(below.shape[2])
+        by_depth = Choices(scores, candidates.gather(2, columns), below)
         return grow_in_waves(ops, by_depth, candidates, score, self.waves(draft.nodes))

@@ -13,12 +13,15 @@ import torch
 from coppice import ConfigError, SamplingParams, generate
 from coppice.models.weaver import Weaver
 from coppice.pair import check_weights, resolve
-from coppice.steps.plan import StepPlan
+from coppice.steps.plan import Admission, StepPlan
+from coppice.workers.drafters.sources import weaver as source
 from coppice.workers.drafters.waves import Waves, grow_in_waves
+from coppice.workers.drafters.worker import DrafterWorker
 from coppice.workers.group import Workers
 from coppice_kernels import ops_for, reference
 from coppice_kernels.layouts import TREE, Choices
-from tests.checkpoints import DEVICE, ROOT, greedy, random_prompt
+from coppice_kernels.reference.sampling import _noise
+from tests.checkpoints import DEVICE, ROOT, VOCABULARY, greedy, random_prompt
 from tests.conversations import ask
 from tests.coppice.workers.drafters.by_hand import hidden_by_hand, run
 from tests.drafts import best_first, paths_of
@@ -39,7 +42,7 @@ def test_scores_are_lalamos_at_every_depth(layout):
     mask = reference.lay_out_tree(tree, tree[0, 2, :1], torch.zeros_like(tree[0, :1, :3]), 15, 2).mask
     depths = tree[:, TREE.DEPTH]
     prefix = weaver.prefix(given["last"], given["block"])
-    corrections = weaver(prefix, given["embedding"][tree[:, TREE.TOKEN]], depths, mask)
+    corrections = weaver(prefix, weaver.about_tokens(given["embedding"][tree[:, TREE.TOKEN]]), depths, mask)
     candidates = given["candidates"][None].int().contiguous()
     (scores,) = ops.score_candidates(corrections, given["block"], depths, candidates, given["head"], None)
     assert set(depths[0].tolist()) == set(range(15))
@@ -47,26 +50,38 @@ def test_scores_are_lalamos_at_every_depth(layout):
     assert (scores - (given["block"][0] @ given["head"].T).gather(1, candidates[0].long())[depths[0]]).std() > 1
 
 
-@each_layout
+@pytest.mark.parametrize(("layout", "temperature"), [("learnt", 0), ("rotary", 0), ("learnt", 0.8)])
 @torch.no_grad()
-def test_a_served_tree_is_the_best_first_one_of_the_heads_definition(hybrid, layout):
+def test_a_served_tree_is_the_best_first_one_of_the_heads_definition(hybrid, layout, temperature):
     workers = Workers.load(resolve(hybrid.config(drafter_head=str(HEADS / layout), max_num_seqs=1, tree_nodes=12)))
     text = run(workers, PROMPT, 9)
     assert text == PROMPT + greedy(hybrid.oracle, PROMPT, 9)
+    workers.drafter.sources[1].admit([Admission(0, SamplingParams(temperature=temperature), 5, frozenset(), 1)])
     oracle, weaver = hybrid.oracle, read(layout)
     block = hidden_by_hand(oracle, hybrid.drafter, text, [(24, True), (None, False)])[None, 1:]
     prefix = weaver.prefix(oracle.model(torch.tensor([text[:-1]])).last_hidden_state[:, -1], block)
 
     def children(path):
         depths = torch.arange(len(path) + 1)
-        embedded = oracle.model.embed_tokens(torch.tensor([[text[-1], *path]]))
-        correction = weaver(prefix, embedded, depths[None], (depths[:, None] >= depths)[None])[0, -1]
+        inputs = weaver.about_tokens(oracle.model.embed_tokens(torch.tensor([[text[-1], *path]])))
+        correction = weaver(prefix, inputs, depths[None], (depths[:, None] >= depths)[None])[0, -1]
         ids = oracle.lm_head(block[0, len(path)]).topk(24).indices
-        scores = oracle.lm_head(block[0, len(path)] + correction)[ids].log_softmax(0)
-        return dict(zip(ids.tolist(), scores.tolist(), strict=True))
+        noise = temperature * _noise(torch.tensor(5), torch.tensor(len(text) - 1 + len(path)), ids)
+        logits = oracle.lm_head(block[0, len(path)] + correction)[ids] + source._NOISE * noise
+        return dict(zip(ids.tolist(), (source._SHARPNESS * logits).log_softmax(0).tolist(), strict=True))
 
     (tree,) = workers.drafter.step(StepPlan.of_trees([0], 12))
     assert paths_of(tree) == list(best_first(children, 12, 15))[1:]
+
+
+def test_beside_two_ranks_it_reads_no_embedding_and_scores_nearly_the_same(hybrid, monkeypatch):
+    config = hybrid.config(drafter_head=str(HEADS / "learnt"), max_num_seqs=1, tree_nodes=12)
+    alone = Workers.load(resolve(config)).drafter.sources[1]
+    beside = DrafterWorker(resolve(replace(config, tensor_parallel_size=2)), torch.device(DEVICE)).sources[1]
+    monkeypatch.setattr(beside.setting.vocabulary, "embed", None)
+    tokens = torch.arange(VOCABULARY, dtype=torch.int32, device=DEVICE)
+    exact, rounded = (one._about_tokens(ops_for(tokens.device), tokens) for one in (alone, beside))
+    assert 0 < (rounded - exact).norm() < 0.01 * exact.norm()
 
 
 @pytest.mark.parametrize("nodes", [32, 64])
