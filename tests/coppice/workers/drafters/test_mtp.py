@@ -154,9 +154,16 @@ def test_a_head_that_knows_nothing_loses_its_say_to_the_drafter(monkeypatch):
     engine = Engine(config, _executor=LocalExecutor(workers))
     list(generate(engine, KNOWN_PROMPTS * 4, SamplingParams(max_tokens=24), 4))
     (drafters, heads), (unused, _) = workers.drafter.sources[-1].mixture[[0, 3]].tolist()
-    assert drafters > 0.65 and heads < 0.35 and unused == 0.5
+    assert drafters > 0.65 and heads < 0.15 and unused == 0.5
+
+
+class DrawnOnCpu(RandomWeights):
+    """A GPU's generator gives other numbers for the same seed, and so another head."""
+
+    def _read(self, *arguments):
+        return RandomWeights(torch.device("cpu"), self.dtype)._read(*arguments).to(self.device)
 
 
 class WithRandomMtp(Pair):
     def mtp_weights(self, device, dtype, *, serving=False):
-        return RandomWeights(device, dtype)
+        return DrawnOnCpu(device, dtype)
