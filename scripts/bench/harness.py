@@ -3,7 +3,11 @@
 import argparse
 import gc
 import json
+import random
 import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +33,20 @@ class Parser(argparse.ArgumentParser):
         flags = self.parse_args()
         return flags, EngineConfig.from_flags(flags)
 
+    def parse_for_training(
+        self, *, steps: int, each: int | None = None, **engine: Any
+    ) -> tuple[argparse.Namespace, EngineConfig]:
+        """For a benchmark that trains something on some prompts, and replays trees of 32 nodes on others."""
+        self.add_argument("--train", nargs="+", type=Path, required=True, help="prompt files")
+        self.add_argument("--prompts", type=int, default=16_000, help="the most of those to use")
+        self.add_argument("--evaluate", nargs="+", type=Path, required=True, help="prompt files")
+        self.add_argument("--each", type=int, default=each, help="the most of each of those to use")
+        self.add_argument("--steps", type=int, default=steps)
+        self.add_argument("--max-minutes", type=float, help="compress the steps' schedule to end within this time")
+        self.add_argument("--max-tokens", type=int, default=192, help="in each answer")
+        self.add_argument("--folder", type=Path, help="keeps what is answered and trained, for the next run")
+        return self.parse_with_engine(tree_nodes=32, drafter_quantization="none", **engine)
+
     def parse_for_gpu(self) -> argparse.Namespace:
         """Also takes --as-sm86, and acts on it."""
         self.add_argument("--as-sm86", action="store_true", help="on a Hopper GPU, run the kernels that an A6000 gets")
@@ -48,6 +66,26 @@ def shapes(name: str, **settings: Any) -> EngineConfig:
 
 def prompts_of(path: Path, config: EngineConfig) -> list[list[int]]:
     return [prompt.token_ids for prompt in read_prompts(path, lambda: Tokenizer(config.tokenizer_source))]
+
+
+def write_prompts(path: Path, prompts: list[list[int]]) -> Path:
+    path.write_text("".join(json.dumps({"prompt_token_ids": prompt}) + "\n" for prompt in prompts))
+    return path
+
+
+def training_prompts(flags: argparse.Namespace, config: EngineConfig, folder: Path) -> Path:
+    """A file with a sample of those that are no longer than an answer may be."""
+    prompts = [prompt for path in flags.train for prompt in prompts_of(path, config) if len(prompt) <= flags.max_tokens]
+    random.Random(0).shuffle(prompts)
+    return write_prompts(folder / "prompts.jsonl", prompts[: flags.prompts])
+
+
+@contextmanager
+def working_folder(kept: Path | None) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = kept or Path(scratch)
+        folder.mkdir(parents=True, exist_ok=True)
+        yield folder
 
 
 def free_memory() -> None:

@@ -8,9 +8,9 @@ drafter has a head, that is left out. Engine flags pass through.
 """
 
 import argparse
-import json
 import random
 import tempfile
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -19,7 +19,7 @@ from statistics import mean
 import torch
 
 from coppice import Engine, EngineConfig, SamplingParams, generate
-from coppice.bench.replay import Reading, read, replay
+from coppice.bench.replay import read, replay
 from coppice.engine.executor import LocalExecutor
 from coppice.pair import resolve
 from coppice.train.config import TrainConfig
@@ -30,8 +30,8 @@ from coppice.weights.hub import HEAD_FILE
 from coppice.weights.sources import Checkpoint
 from coppice.weights.writing import write_config, write_weights
 from coppice.workers.group import Workers
-from scripts.bench.copies import answer
-from scripts.bench.harness import Parser, free_memory, prompts_of, report
+from scripts.bench.copies import Answered, answer
+from scripts.bench.harness import Parser, free_memory, prompts_of, report, write_prompts
 
 NODES = 32
 GROUP = 50  # requests between idle times
@@ -47,14 +47,19 @@ def without_head(config: EngineConfig, folder: Path) -> str:
     return str(folder)
 
 
+def answer_files(
+    config: EngineConfig, files: list[Path], each: int | None, sampling: SamplingParams
+) -> dict[str, list[Answered]]:
+    return {path.stem: answer(config, prompts_of(path, config)[:each], sampling) for path in files}
+
+
 class Exam:
-    def __init__(self, config: EngineConfig, files: list[Path], each: int | None, sampling: SamplingParams) -> None:
+    """Sets of answers, which the target reads once for all the drafters that are replayed over them."""
+
+    def __init__(self, config: EngineConfig, sets: Mapping[str, list[Answered]]) -> None:
         self._config = replace(config, tree_nodes=NODES)
         target = self._workers(self._config).target
-        self._readings: dict[str, list[Reading]] = {
-            path.stem: [read(target, *one) for one in answer(config, prompts_of(path, config)[:each], sampling)]
-            for path in files
-        }
+        self._readings = {name: [read(target, *one) for one in answers] for name, answers in sets.items()}
 
     @staticmethod
     def _workers(config: EngineConfig) -> Workers:
@@ -81,8 +86,7 @@ def plot(curves: dict[str, dict[int, float]], path: Path) -> None:
 
 def train_offline(config: EngineConfig, traffic: list[list[int]], max_tokens: int, steps: int, folder: Path) -> str:
     """The head that `coppice train` makes of the same requests."""
-    prompts = folder / "traffic.jsonl"
-    prompts.write_text("".join(json.dumps({"prompt_token_ids": prompt}) + "\n" for prompt in traffic))
+    prompts = write_prompts(folder / "traffic.jsonl", traffic)
     settings = TrainConfig(
         model=config.model,
         drafter=config.drafter,
@@ -102,7 +106,7 @@ def measure(flags: argparse.Namespace, config: EngineConfig, folder: Path) -> di
     learned = Path(config.learned_dir or folder / "learned")
     config = replace(config, drafter=plain, learned_dir=None)
     sampling = SamplingParams(max_tokens=flags.max_tokens)
-    exam = Exam(config, flags.evaluate, flags.each, sampling)
+    exam = Exam(config, answer_files(config, flags.evaluate, flags.each, sampling))
 
     def examine(name: str, drafter: str, copies: bool, **facts: int) -> float:
         by_set = exam.tokens_per_round(drafter, copies)

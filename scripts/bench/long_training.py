@@ -3,8 +3,9 @@
     python -m scripts.bench.long_training --tokens 32768
 
 Under a cap of 44 GiB, one of two ranks records the features of a conversation. The other rank and the link are left
-out. A worker then takes default steps of z-lab's whole drafter with each head; a second worker would hold the same,
-and take half of each step. Weights and tokens are random. The features need 61 KB of temporary disk a token.
+out. A worker then takes default steps of z-lab's whole drafter with each head. All of a step's answers are from that
+conversation, whose context counts once. A second worker would hold the same, and take half of each step.
+Weights and tokens are random. The features need 61 KB of temporary disk a token.
 """
 
 import tempfile
@@ -78,7 +79,7 @@ def take_steps(config: TrainConfig, folder: Path, recording: Recording, answers:
     return {
         "steps": trainer.step,
         "seconds_a_step": round(seconds / trainer.step, 2),
-        "context_tokens_per_second": round(trainer.tokens / seconds),
+        "context_tokens_per_second": round(trainer.step * len(answers[-1].tokens) / seconds),
         "anchors_per_second": round(trainer.step * config.batch_size * config.anchors / seconds),
     }
 
