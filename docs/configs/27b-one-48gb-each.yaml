@@ -1,6 +1,5 @@
 # The whole bfloat16 Qwen3.6-27B on one 48 GB card, and the drafter on another. No round waits for a slow link between
-# the cards, but one card reads all the weights, and the context is short: what fits, about 36,000 tokens.
-# With max_num_batched_tokens at 512 it is about 14,000 more, and prompts take more steps.
+# the cards, but one card reads all the weights, and the context is short: what fits, about 50,000 tokens.
 # It needs 47.4 GiB on the first card, so ECC must be off.
 
 http_options:
@@ -22,5 +21,5 @@ applications:
       language_model_only: true  # the vision tower would take a third of the context
       max_num_seqs: 2
       prefix_snapshots: 4
-      max_num_batched_tokens: 2048
+      max_num_batched_tokens: 512  # enough to keep this card busy; the graphs of 2,048 would take 14,000 tokens' room
       gpu_memory_utilization: 0.97

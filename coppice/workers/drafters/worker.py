@@ -22,6 +22,7 @@ from ..graphs import Graphs
 from ..learning.folder import tenants_of
 from ..needs import Needs, StepBytes, drafter_step_bytes
 from ..sample_answers import SampleAnswer
+from ..shapes import LAUNCH_BOUND_ROWS
 from .audit import SAMPLED_TREES, Audit, Drafted
 from .formats import Tokens, compare_formats, in_format
 from .sources.source import Draft, Setting, Source
@@ -55,7 +56,8 @@ class DrafterWorker(Worker):
         self._padding_place[PLACE.LOCATION] = NOWHERE
         self._padding_place[PLACE.SLOT] = self.null_slot
         committed_rows = (batch * pair.speculation.path_width(nodes) for batch, nodes in self.shapes)
-        self._absorbed_rows = sorted({*committed_rows, *self.shapes.prefills})  # each has a graph
+        short_spans = (rows for rows in self.shapes.prefills if rows <= LAUNCH_BOUND_ROWS)
+        self._absorbed_rows = sorted({*committed_rows, *short_spans})  # each has a graph
         self._absorbs = Graphs(self._absorb, device)
         # A graph is found by the shapes of its inputs, so the tree size is given as the length of a tensor.
         self._sizes = {nodes: self.integers(nodes) for nodes in self.shapes.batches}

@@ -16,7 +16,7 @@ A6000, PRO_6000 = int(47.4 * 2**30), int(94.9 * 2**30)
 # Each config's cards, and the context that the docs promise.
 CARDS = {
     "27b-two-48gb": ([A6000] * 2, 262144),
-    "27b-one-48gb-each": ([A6000] * 2, 36000),
+    "27b-one-48gb-each": ([A6000] * 2, 49000),
     "27b-autoscaled": ([A6000] * 2, 262144),
     "27b-three-gpus": ([A6000] * 3, 262144),
     "27b-one-96gb": ([PRO_6000], 262144),
