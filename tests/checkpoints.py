@@ -92,7 +92,7 @@ def _build(family):
             return hf.Qwen3_5ForConditionalGeneration(hf.Qwen3_5Config(text_config=sizes, **_VISION))
         if family == "next-hybrid":
             sizes["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}
-            sizes |= {"num_experts": 6, "shared_expert_intermediate_size": 128, "mlp_only_layers": [2], **experts}
+            sizes |= {"num_experts": 8, "shared_expert_intermediate_size": 128, "mlp_only_layers": [2], **experts}
             return hf.Qwen3NextForCausalLM(hf.Qwen3NextConfig(**sizes | {"intermediate_size": 128}))
         if family == "hybrid":
             return hf.Qwen3_5ForCausalLM(hf.Qwen3_5TextConfig(**sizes))

@@ -131,6 +131,10 @@ RECIPES = {
             "proj|mtp.fc": partial(as_int, method="gptq", symmetric=True),
         },
     ),
+    "auto-round-gates": (  # the routers and Gated DeltaNet's gates too, which AutoRound takes unless it is told not to
+        config_for("auto-round", 32),
+        {r"proj|mlp\.gate\.": partial(as_int, method="gptq", symmetric=True)},
+    ),
     "compressed-mixed": (
         config_for(
             "compressed-tensors",
@@ -173,10 +177,11 @@ def quantised(model, recipe, folder):
     """In `folder`, "stored" is quantised, and "meant" holds the weights that it stands for. Small matrices stay."""
     torch.manual_seed(0)
     config, quantisers = RECIPES[recipe]
+    least_rows = 8 if recipe == "auto-round-gates" else 32
     stored, meant = {}, load_file(model.folder / "model.safetensors")
     for name, tensor in meant.items():
         quantise = next((way for pattern, way in quantisers.items() if re.search(pattern, name)), None)
-        is_large = tensor.ndim == 2 and len(tensor) % 32 == 0 and tensor.shape[1] % 64 == 0
+        is_large = tensor.ndim == 2 and len(tensor) % least_rows == 0 and tensor.shape[1] % 64 == 0
         if quantise and is_large:
             tensors, meant[name] = quantise(tensor)
             stored |= {name.removesuffix("weight") + suffix: part for suffix, part in tensors.items()}

@@ -79,6 +79,7 @@ CASES = [
     ("moe-hybrid", "awq"),
     ("kimi", "compressed-tensors"),
     ("next-hybrid", "compressed-tensors"),
+    ("next-hybrid", "auto-round-gates"),
     ("qwen3", "gptq-8"),
     ("hybrid", "auto-round"),
     ("moe-hybrid", "compressed-mixed"),
