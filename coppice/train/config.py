@@ -35,6 +35,9 @@ class TrainConfig(Settings):
         "the target's states are recorded on disk first, or computed at each step",
     )
     drafter: str | None = setting(None, TEXT, "a DFlash drafter to start from, with its head; its shape then applies")
+    drafter_revision: str | None = setting(None, TEXT, "that drafter's branch, tag or commit on the hub")
+    drafter_head: str | None = setting(None, TEXT, "a Weaver head to start from: a hub id, or a folder with one .pth")
+    drafter_head_revision: str | None = setting(None, TEXT, "that head's branch, tag or commit on the hub")
     freeze_drafter: bool = setting(False, SWITCH, "train only the head")
     head: str | None = setting(
         None,
@@ -61,7 +64,7 @@ class TrainConfig(Settings):
     batch_size: int = setting(48, whole(1), "answers a step")
     anchors: int = setting(32, whole(1), "blocks for each answer")
     learning_rate: float | None = setting(
-        None, POSITIVE, "at its peak; by default 0.003, or 0.0001 for trained weights"
+        None, POSITIVE, "at its peak; by default 0.003, or 0.0001 for weights that start trained"
     )
     gamma: float = setting(5.0, POSITIVE, "the loss at depth k has weight exp(-(k - 1) / gamma)")
     accumulate: int = setting(1, whole(1), "the fewest passes that each worker takes for its part of a batch")
@@ -76,6 +79,10 @@ class TrainConfig(Settings):
             raise ConfigError(
                 "freeze_drafter trains a head on an existing drafter; set drafter, and a head other than none"
             )
+        if self.drafter_head and not self.drafter:
+            raise ConfigError("drafter_head is set and drafter is not; give the drafter that the head was trained for")
+        if self.drafter_head and (self.head not in (None, "weaver") or self.head_rank):
+            raise ConfigError("drafter_head is trained on as it is; leave it out, or leave head and head_rank out")
         if self.sliding_window and self.drafter:
             raise ConfigError("sliding_window is for a new drafter, and drafter keeps its own layers; leave one out")
         if self.sliding_window and self.layers < 2:
@@ -89,6 +96,12 @@ class TrainConfig(Settings):
             raise ConfigError(f"head_rank is {self.head_rank}; for a Weaver head, give a multiple of 8")
         if self.batch_size < self.workers * self.accumulate:
             raise ConfigError(f"batch_size is {self.batch_size}; it must be at least workers times accumulate")
+
+    @property
+    def start(self) -> dict[str, Any]:
+        """An engine's settings for the drafter that training starts from."""
+        names = ("drafter", "drafter_revision", "drafter_head", "drafter_head_revision")
+        return {name: getattr(self, name) for name in names}
 
     def engine(self, **settings: Any) -> EngineConfig:
         own = {name: getattr(self, name) for name in ("model", "device", "load_format", "quantization")}

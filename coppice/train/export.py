@@ -78,7 +78,7 @@ def with_head(config: TrainConfig, values: dict[str, Any]) -> dict[str, Any]:
     """The head that `values` have stays, but for what the settings change."""
     head = dict(values.get("coppice_head") or own_head().fields())
     is_learnt = values.get(LEARNT_FIELD)
-    is_weaver = config.head == "weaver" if config.head else values.get(WEAVER_FIELD)
+    is_weaver = config.head == "weaver" if config.head else config.drafter_head or values.get(WEAVER_FIELD)
     values = {name: value for name, value in values.items() if name not in ("coppice_head", WEAVER_FIELD, LEARNT_FIELD)}
     values["coppice_format_version"] = 1
     if config.head == "none":

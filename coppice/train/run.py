@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import cache
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -36,7 +36,7 @@ from .conversations import read_conversations
 from .export import drafter_config, with_head
 from .features import is_long
 from .recording import Recording, record
-from .student import Student, taps_for
+from .student import Student, inherits_head, taps_for
 from .trainer import Trainer
 
 _MOST_HELD_OUT = 128
@@ -124,14 +124,20 @@ def _prepare(config: TrainConfig, pair: Pair, output: Path) -> None:
     spec = read_drafter(_candidate(output))
     if problem := misfit(spec, pair.target):
         raise ConfigError(f"the drafter would not fit {config.model}: {problem}; change taps or mask_token_id")
-    if pair.drafter and pair.drafter.head and spec.head != pair.drafter.head:
-        outcome = "a new one is trained" if spec.head else "both drafters are measured without one"
+    given = pair.drafter
+    if given and (given.head or given.weaver) and not inherits_head(config, given, spec):
+        outcome = "a new one is trained" if spec.head or spec.own_weaver else "both drafters are measured without one"
         log.warning("warning: head or head_rank differs from the head of %s, so %s", config.drafter, outcome)
+    elif given and given.weaver and given.weaver.depths < spec.depths:
+        raise ConfigError(
+            f"the Weaver head scores {given.weaver.depths} depths (K) and the drafter has {spec.depths}; "
+            "give a head that was trained for it, or train a new one"
+        )
 
 
 def _describe(config: TrainConfig, pair: Pair, output: Path, mask_token_id: int) -> None:
-    if config.drafter:
-        values = ConfigFile(fetch("drafter", config.drafter, SMALL_FILES) / "config.json").values
+    if source := pair.config.drafter_source:
+        values = ConfigFile(fetch("drafter", source, SMALL_FILES) / "config.json").values
     else:
         values = drafter_config(config, pair.target, mask_token_id)
     write_config(_candidate(output), with_head(config, values))
@@ -156,15 +162,15 @@ def _measured_answers(held_out: Sequence[Sequence[Answer]]) -> list[Answer]:
     return list(by_prompt.values())
 
 
-def tokens_per_round(job: Job, drafter: str) -> float:
-    """As the engine serves it: greedy, on the held-out prompts."""
+def tokens_per_round(job: Job, **drafter: Any) -> float:
+    """As the engine serves the drafter that these settings name: greedy, on the held-out prompts."""
     answers = _measured_answers(job.held_out)
     longest = max(len(answer.tokens) for answer in answers)
-    config = job.config.engine(drafter=drafter, tree_nodes=_EVALUATION_NODES, max_model_len=longest, max_num_seqs=4)
+    config = job.config.engine(**drafter, tree_nodes=_EVALUATION_NODES, max_model_len=longest, max_num_seqs=4)
     config = replace(config, host_cache_gb=0)
     pair = resolve(config)
     if pair.drafter and job.config.head == "none":
-        pair = replace(pair, drafter=replace(pair.drafter, head=None))
+        pair = replace(pair, drafter=replace(pair.drafter, head=None, weaver=None))
     prompts = [answer.tokens[: answer.prompt_length].tolist() for answer in answers]
     sampling = [SamplingParams(max_tokens=min(answer.output_length, _MOST_ANSWER_MEASURED)) for answer in answers]
     with running_engine(pair) as engine:
@@ -199,7 +205,7 @@ def _judge(job: Job, before: float | None) -> str | None:
         return "training diverged"
     if not job.held_out:
         return None
-    after = tokens_per_round(job, str(_candidate(job.output)))
+    after = tokens_per_round(job, drafter=str(_candidate(job.output)))
     change = f"{after:.2f} tokens a round" + ("" if before is None else f" after training and {before:.2f} before,")
     log.info("held out: %s with %d nodes", change, _EVALUATION_NODES)
     if before is not None and after < before:
@@ -285,7 +291,7 @@ def _choose_recording(job: Job) -> Recording | None:
 def _resolve(config: TrainConfig) -> tuple[TrainConfig, Pair]:
     """With the number of ranks settled."""
     speculation = "tree" if config.drafter else "off"
-    pair = resolve(config.engine(speculation=speculation, drafter=config.drafter))
+    pair = resolve(config.engine(speculation=speculation, **config.start))
     cards = card_sizes(pair.config)
     ranks = config.tensor_parallel_size or fewest_ranks(pair, cards)
     for name, count in (("tensor_parallel_size", ranks), ("workers", config.workers)):
@@ -314,7 +320,7 @@ def train(
     job = job._replace(recording=_choose_recording(job))
     before = None
     if config.drafter:
-        before = tokens_per_round(job, config.drafter)
+        before = tokens_per_round(job, **config.start)
         log.info("held out: %.2f tokens a round with %d nodes before training", before, _EVALUATION_NODES)
     _free_memory()
     if job.recording:

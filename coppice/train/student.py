@@ -42,6 +42,13 @@ def taps_for(spec: DrafterSpec, pair: Pair) -> tuple[int, ...]:
     return (*spec.taps, len(pair.target.stack.layers)) if spec.own_weaver else spec.taps
 
 
+def inherits_head(config: TrainConfig, given: DrafterSpec, spec: DrafterSpec) -> bool:
+    """Whether the head that `spec` asks for is that of the drafter which training starts from."""
+    if spec.own_weaver:
+        return given.weaver is not None and config.head_rank in (None, given.weaver.width)
+    return spec.head is not None and spec.head == given.head
+
+
 class Student:
     """A drafter, its head or both. `pair` has the drafter to start from, if there is one.
 
@@ -79,23 +86,18 @@ class Student:
         self.drafter = drafter
         if drafter.output or drafter.embedding is not None:
             raise ConfigError(f"drafter {config.drafter} has its own embedding or head; start from a plain DFlash one")
-        inherits_head = pair.drafter is not None and spec.head is not None and spec.head == pair.drafter.head
+        inherits = pair.drafter is not None and inherits_head(config, pair.drafter, spec)
         self.head = None
-        if spec.head and inherits_head:
+        if spec.head and inherits:
             self.head = ParentHead(pair.head_weights(device, torch.float32), spec, spec.head)
         elif spec.head:
             self.head = ParentHead.untrained(spec, spec.head, device, torch.float32)
         self.weaver = None
-        if spec.own_weaver:
-            given = pair.drafter.weaver if pair.drafter else None
-            inherits_head = given is not None and config.head_rank in (None, given.width)
-            if inherits_head:
-                self.weaver = pair.weaver(device, torch.float32)
-            else:
-                self.weaver = Weaver.untrained(weaver_spec(config, spec), device)
+        if spec.own_weaver and inherits:
+            self.weaver = pair.weaver(device, torch.float32)
+        elif spec.own_weaver:
+            self.weaver = Weaver.untrained(weaver_spec(config, spec), device)
         self.has_head = bool(self.head or self.weaver)
-        is_tuning = inherits_head or (pair.drafter is not None and not self._frozen)
-        self.learning_rate = config.learning_rate or (_TUNING_RATE if is_tuning else _FRESH_RATE)
         # Taps differ in size by orders of magnitude, so fc is trained on scaled ones and the scale is folded in after.
         self.tap_scale = torch.ones(1, device=device, dtype=self._dtype)
         if not self._frozen:
@@ -108,17 +110,18 @@ class Student:
                 stack = pair.target.stack
                 last_norm = Norm(target_weights, "model.norm", stack.hidden_size, stack.eps, stack.norm_offset)
                 drafter.stack.norm.weight.copy_(last_norm.weight)  # the frozen head expects this scale
-        self.learning = nn.ModuleList()
-        if not self._frozen:
-            self.learning.append(drafter)
+        starts_trained: dict[nn.Module, bool] = {} if self._frozen else {drafter: pair.drafter is not None}
         if head := self.head or self.weaver:
-            self.learning.append(head)
-        self.learning.requires_grad_()
+            starts_trained[head] = inherits
+        self.learning = nn.ModuleList(starts_trained).requires_grad_()
+        self.rates = [  # for each of `learning`
+            config.learning_rate or (_TUNING_RATE if trained else _FRESH_RATE) for trained in starts_trained.values()
+        ]
         self._depth_weights = np.exp(-np.arange(spec.depths) / config.gamma)
         self._weights = torch.tensor(self._depth_weights, dtype=torch.float32, device=device)
 
     def optimisers(self) -> list[torch.optim.Optimizer]:
-        return make_optimisers(self.learning)
+        return make_optimisers(*self.learning)
 
     def total_weight(self, answers: Sequence[Answer], anchors: np.ndarray) -> float:
         """The summed weight of every token that a batch predicts. A block near an answer's end has fewer."""

@@ -51,7 +51,8 @@ class Trainer:
                 )
             self._student.learning.load_state_dict(saved["weights"])
             for optimiser, state in zip(self._optimisers, saved["optimisers"], strict=True):
-                optimiser.load_state_dict(state)
+                # Release 0.1.0 saved one group of the same parameters, in the same order.
+                optimiser.load_state_dict(optimiser.state_dict() | {"state": state["state"]})
         except (OSError, RuntimeError, ValueError, KeyError, pickle.UnpicklingError) as error:
             raise ConfigError(f"{self._path} cannot be resumed ({' '.join(str(error).split())[:200]}); {fix}") from None
         self._student.tap_scale = saved["tap_scale"].to(self._student.tap_scale)
@@ -108,9 +109,9 @@ class Trainer:
         # The rate rises over the first part of the schedule, and then falls linearly to zero.
         rising = max(progress, self.step / self._config.steps) / _WARM_UP
         falling = 1 - progress
-        rate = self._student.learning_rate * min(rising, falling)
         for optimiser in self._optimisers:
-            optimiser.param_groups[0]["lr"] = rate
+            for group, rate in zip(optimiser.param_groups, self._student.rates, strict=True):
+                group["lr"] = rate * min(rising, falling)
             optimiser.step()
             optimiser.zero_grad(set_to_none=False)  # made anew, they would split the blocks that features need
         return losses

@@ -51,7 +51,7 @@ class Learner:
         self._dtype = like.dtype
         self._average = copy.deepcopy(served).float()
         self._student = copy.deepcopy(self._average).requires_grad_()
-        self._optimisers = make_optimisers(self._student, _WEIGHT_DECAY)
+        self._optimisers = make_optimisers(self._student, weight_decay=_WEIGHT_DECAY)
         out = self._student.tensors["out"]
         out_pace = torch.full_like(out[:, :1], _CORRECTION_PACE)
         out_pace[-ParentHead.GATES :] = _GATE_PACE

@@ -17,6 +17,8 @@ from coppice import Request, SamplingParams, generate
 from coppice.cli import main
 from coppice.config import ServerConfig
 from coppice.models.drafter_spec import read_drafter
+from coppice.models.optimisers import Float32Muon
+from coppice.models.weaver_spec import read_weaver
 from coppice.text.conversation_log import ConversationLog
 from coppice.text.tokenizer import Tokenizer
 from coppice.train import recording, run, student, trainer
@@ -107,6 +109,30 @@ def test_a_weaver_head_is_trained_and_served_with_its_drafter_or_another(hybrid,
     learnt = tokens_per_round(hybrid, output)
     assert learnt > 1.5 * tokens_per_round(hybrid, hybrid.drafter)
     assert learnt == tokens_per_round(hybrid, hybrid.drafter, drafter_head=str(output))
+
+
+def test_a_released_weaver_head_is_trained_on_and_never_dropped_in_silence(hybrid, command, tmp_path, caplog, capsys):
+    given = ROOT / "tests/data/weaver/learnt/weaver.pth"
+    flags = "--steps 1 --learning-rate 1e-9 --max-tokens 6 --device cpu"
+    tune = command("out", f"{flags} --drafter {hybrid.drafter} --drafter-head {given}")
+    assert main(tune) == 2 and "leave head and head_rank out" in capsys.readouterr().err
+    assert main([word for word in tune if word not in ("--head-rank", "32")]) == 0 and "warning" not in caplog.text
+    (spec, tensors), (written_spec, written) = map(read_weaver, (given, tmp_path / "out/head/weaver.pth"))
+    torch.testing.assert_close(written, tensors, check_dtype=False, atol=1e-6, rtol=0.004)
+    assert written_spec == spec
+    assert main(command("plain", f"{flags} --drafter {tmp_path}/out --head none")) == 0
+    assert "both drafters are measured without one" in caplog.text
+    after, before = re.findall(r"([\d.]+) tokens a round after training and ([\d.]+) before", caplog.text)[-1]
+    assert after == before
+
+
+def test_a_new_head_learns_faster_than_the_trained_drafter_under_it(tune, tmp_path, monkeypatch):
+    monkeypatch.setattr(run, "tokens_per_round", lambda *_, **__: 1)
+    rates, step = [], Float32Muon.step
+    monkeypatch.setattr(
+        Float32Muon, "step", lambda self: rates.extend(g["lr"] for g in self.param_groups) or step(self)
+    )
+    assert tune("--steps 1 --head parent") == 0 and rates == [1e-4, 3e-3]
 
 
 @pytest.mark.parametrize("change", [{"coppice_log_version": 2}, {"output_token_ids": ["a"]}, {"temperature": None}])
