@@ -25,6 +25,7 @@ _REFUSED = _by_flag(REFUSED)
 _FLAG = re.compile(r"--?[A-Za-z][\w.-]*(=.*)?", re.DOTALL)
 _STORED_FORMATS = ("awq", "gptq", "compressed-tensors", "modelopt", "moe_wna16", "auto-round", "auto_round")
 _FP8_CACHES = ("fp8", "fp8_e4m3", "fp8_e5m2")
+_SAFETENSORS_READERS = ("hf", "fastsafetensors", "instanttensor", "runai_streamer", "layered")
 
 
 def _note(flag: str, reason: str) -> None:
@@ -37,6 +38,8 @@ def _speculation(field: str, method: Any) -> str:
         return "tree"
     if name.endswith("mtp") or name == "nextn":
         return "mtp"
+    if name == "ngram":
+        return "copy"
     raise ConfigError(f"{field} is {method!r}; use a DFlash drafter with --drafter, or --speculation mtp")
 
 
@@ -67,6 +70,25 @@ def _from_algorithm(name: str) -> list[str]:
     return [f"--speculation={_speculation('--speculative-algorithm', name)}"]
 
 
+def _from_sglangs_algorithm(name: str) -> list[str]:
+    """With no draft model, its EAGLE runs the model's own MTP head."""
+    return _from_algorithm("mtp" if name.lower() == "eagle" else name)
+
+
+def _from_load_format(name: str) -> list[str]:
+    if name not in _SAFETENSORS_READERS:
+        return [f"--load-format={name}"]
+    _note(f"--load-format {name}", "Coppice has one reader for safetensors files")
+    return []
+
+
+def _from_chunk_size(tokens: str) -> list[str]:
+    if tokens != "-1":
+        return [f"--max-num-batched-tokens={tokens}"]
+    _note("--chunked-prefill-size -1", "a long prompt is always read in steps of --max-num-batched-tokens")
+    return []
+
+
 def _from_quantization(name: str) -> list[str]:
     if not name.startswith(_STORED_FORMATS):
         return [f"--quantization={name}"]
@@ -75,6 +97,9 @@ def _from_quantization(name: str) -> list[str]:
 
 
 def _from_cache_dtype(name: str) -> list[str]:
+    if name in ("bfloat16", "bf16", "float16"):
+        _note(f"--kv-cache-dtype {name}", "the cache has the model's --dtype")
+        return []
     if name in _FP8_CACHES:
         log.info("--kv-cache-dtype %s means int8 here: as small as FP8, and it needs no FP8 hardware", name)
     return [f"--kv-cache-dtype={name}"]
@@ -83,13 +108,15 @@ def _from_cache_dtype(name: str) -> list[str]:
 _CONVERTED: dict[str, Callable[[str], list[str]]] = {
     "--speculative-config": _from_speculative_config,
     "-sc": _from_speculative_config,
-    "--speculative-algorithm": _from_algorithm,
-    "--speculative-algo": _from_algorithm,
+    "--speculative-algorithm": _from_sglangs_algorithm,
+    "--speculative-algo": _from_sglangs_algorithm,
     "--spec-method": _from_algorithm,
     "--hicache-size": lambda size: [] if size == "0" else [f"--host-cache-gb={size}"],  # 0 is SGLang's default
     "--quantization": _from_quantization,
     "-q": _from_quantization,
     "--kv-cache-dtype": _from_cache_dtype,
+    "--load-format": _from_load_format,
+    "--chunked-prefill-size": _from_chunk_size,
 }
 
 
@@ -118,12 +145,21 @@ def _unknown(flag: str, ours: Collection[str]) -> ConfigError:
     )
 
 
+def _written_out(flag: str, ours: Collection[str]) -> str:
+    """Their parsers take any start of a flag that only one has, such as --mem-frac."""
+    theirs = {*_CONVERTED, *RENAMED, *_UNNEEDED, *_REFUSED}
+    if flag in theirs or not flag.startswith("--") or any(name.startswith(flag) for name in ours):
+        return flag
+    longer = [name for name in theirs if name.startswith(flag)]
+    return longer[0] if len(longer) == 1 else flag
+
+
 def _translate_flag(word: str, rest: list[str], ours: Collection[str]) -> list[str]:
     """If the flag's value is needed and is a word of its own, it is taken from `rest`."""
     written, equals, after = word.partition("=")
     attached = after if equals else None
     flag, dot, key = written.partition(".")  # vLLM also takes one field of a JSON value, as --flag.field VALUE
-    flag = flag.replace("_", "-")
+    flag = _written_out(flag.replace("_", "-"), ours)
     if level := re.fullmatch(r"-O(\d)", flag):
         flag, attached = "-O", level[1]
     if flag in _CONVERTED:
@@ -152,8 +188,17 @@ def _translate_flag(word: str, rest: list[str], ours: Collection[str]) -> list[s
 def translate(words: Sequence[str], ours: Collection[str]) -> list[str]:
     """`ours` are the command's own flags."""
     rest = list(words)
-    translated = []
+    translated: list[str] = []
+    asks_for_no_drafter = None
     while rest and rest[0] != "--":
         word = rest.pop(0)
-        translated += _translate_flag(word, rest, ours) if _FLAG.fullmatch(word) else [word]
+        ours_for_it = _translate_flag(word, rest, ours) if _FLAG.fullmatch(word) else [word]
+        if word not in ours_for_it and {"--speculation=mtp", "--speculation=copy"} & set(ours_for_it):
+            asks_for_no_drafter = word.partition("=")[0]
+        translated += ours_for_it
+    if asks_for_no_drafter and any(word.partition("=")[0] == "--drafter" for word in translated):
+        raise ConfigError(
+            f"{asks_for_no_drafter} asks for a method that takes no draft model here, and one is given. For a DFlash "
+            f"drafter leave {asks_for_no_drafter} out; any other kind of draft model is not supported"
+        )
     return translated + rest

@@ -8,7 +8,6 @@ RENAMED = {
     "--tokenizer-path": "--tokenizer",
     "--context-length": "--max-model-len",
     "--max-running-requests": "--max-num-seqs",
-    "--chunked-prefill-size": "--max-num-batched-tokens",
     "--device-memory-utilization": "--gpu-memory-utilization",
     "--disable-radix-cache": "--no-enable-prefix-caching",
     "--kv-offloading-size": "--host-cache-gb",

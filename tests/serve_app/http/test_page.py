@@ -164,7 +164,7 @@ def test_a_chat_goes_on_past_the_context_without_its_oldest_turns(page, script):
         chat(page, f"{turn}{' word' * 600}")
         expect(page.get_by_role("alert")).to_be_hidden()
     assert "second" not in script.prompt and "third" in script.prompt
-    expect(page.locator(".forgotten").last).to_contain_text("outgrown the model's context")
+    expect(page.locator(".forgotten").last).to_contain_text("no longer sees the oldest 2 turns")
     chat(page, "word " * 1900)
     last = script.requests[-1]
     assert len(script.requests) == 5 and len(last.prompt_token_ids) + last.sampling.max_tokens == 2048
@@ -188,7 +188,9 @@ def test_a_reload_keeps_the_chat_its_figures_and_the_draft(page, script):
     send(page, "more")
     expect(page.locator(".content").last).to_have_text("a b c")
     page.get_by_label("Message").fill("a draft")
+    page.get_by_label("Most tokens").fill("77")
     page.reload()
+    expect(page.get_by_label("Most tokens")).to_have_value("77")
     script.pause_at = None
     expect(page.locator(".user")).to_have_text([MARKUP, "more"])
     expect(page.locator(".content")).to_have_text([LETTERS, LETTERS, "a b c"])
