@@ -42,6 +42,11 @@ def url():
     thread.join()
 
 
+def assert_is_an_answer(text):
+    """In words, and not an echo of the call or of its result."""
+    assert "23" in text and not any(mark in text for mark in ("{", "<", WEATHER["name"])), text
+
+
 def test_through_the_openai_sdk(url):
     client = openai.OpenAI(base_url=f"{url}/v1", api_key="none", timeout=1800)
     messages = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": "How warm is it in Lisbon?"}]
@@ -61,7 +66,8 @@ def test_through_the_openai_sdk(url):
     assert (call.function.name, json.loads(call.function.arguments)) == ("get_weather", {"city": "Lisbon"})
     messages += [first.message, {"role": "tool", "tool_call_id": call.id, "content": RESULT}]
     second, later = turn()
-    assert "23" in second.message.content and "<" not in second.message.content and second.finish_reason == "stop"
+    assert_is_an_answer(second.message.content)
+    assert second.finish_reason == "stop"
     assert later.prompt_tokens_details.cached_tokens > usage.prompt_tokens - 70
 
 
@@ -69,20 +75,22 @@ def test_streamed_and_with_a_budget_through_the_anthropic_sdk(url):
     client = anthropic.Anthropic(base_url=url, api_key="none", timeout=1800)
     messages = [{"role": "user", "content": "How warm is it in Oslo?"}]
 
-    def turn():
-        tools, thinking = [WEATHER | {"input_schema": CITY}], {"type": "enabled", "budget_tokens": BUDGET}
+    def turn(budget):
+        tools, thinking = [WEATHER | {"input_schema": CITY}], {"type": "enabled", "budget_tokens": budget}
         with client.messages.stream(
             model=MODEL, system=SYSTEM, messages=messages, tools=tools, thinking=thinking, max_tokens=MOST_TOKENS
         ) as stream:
             print(message := stream.get_final_message())
         return message
 
-    first = turn()
+    first = turn(BUDGET)
     thought, call = first.content[0], first.content[-1]
     assert thought.thinking and first.stop_reason == "tool_use"
     assert (call.name, call.input) == ("get_weather", {"city": "Oslo"})
     result = {"type": "tool_result", "tool_use_id": call.id, "content": RESULT}
     messages += [{"role": "assistant", "content": first.content}, {"role": "user", "content": [result]}]
-    second = turn()
-    assert "23" in second.content[-1].text and second.stop_reason == "end_turn"
+    second = turn(MOST_TOKENS - 100)  # if this reasoning is cut short the model echoes its call, in transformers too
+    thought, answer = second.content
+    assert thought.thinking and second.stop_reason == "end_turn"
+    assert_is_an_answer(answer.text)
     assert second.usage.cache_read_input_tokens > first.usage.input_tokens + first.usage.cache_read_input_tokens - 70

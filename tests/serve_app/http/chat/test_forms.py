@@ -6,6 +6,7 @@ import random
 import jsonschema
 import numpy as np
 import pytest
+from transformers import TokenizersBackend
 
 from coppice.text.calls.forms import FORMS
 from coppice.weights.hub import fetch
@@ -84,6 +85,20 @@ def test_past_calls_are_shown_as_the_model_wrote_them(chat):
     )
     places = [prompt.index(text) for text in (*written, "saved y")]
     assert places == sorted(places)
+
+
+@on("SmolLM3")
+def test_smollm3s_tool_loop_has_transformers_tokens_with_the_call_as_text(chat):
+    """Its template drops `tool_calls`. Shown a result with no call, the model sets out to call again."""
+    made, result = answered("x")
+    sent = chat.request(messages=[ASKED, made, result], tools=[{"function": SAVE}]).prompt_token_ids
+    wanted = TokenizersBackend.from_pretrained(chat.script.model).apply_chat_template(
+        [ASKED, {"role": "assistant", "content": call("json")}, result],
+        tools=[{"type": "function", "function": SAVE}],
+        chat_template=TEMPLATES["SmolLM3"]().read_text(),
+        add_generation_prompt=True,
+    )
+    assert list(sent) == wanted["input_ids"]
 
 
 @on()
