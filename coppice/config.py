@@ -97,7 +97,7 @@ class EngineConfig(Settings):
     )
     max_model_len: int | None = setting(None, LENGTH, "prompt plus output; by default the model's limit, or what fits")
     max_num_seqs: int = setting(16, whole(1, 4096), "requests decoded at once")
-    max_num_batched_tokens: int = setting(4096, whole(1, 65536), "prompt tokens in one prefill step")
+    max_num_batched_tokens: int = setting(4096, whole(1, 65536).with_short_forms(), "prompt tokens in one prefill step")
     gpu_memory_utilization: float = setting(0.9, FRACTION, "the share of each GPU's memory that may be in use")
     num_gpu_blocks_override: int | None = setting(None, whole(1), "cache pages of 64 tokens, instead of what fits")
     enable_prefix_caching: bool = setting(True, SWITCH, "reuse what earlier requests computed for the same prefix")

@@ -36,6 +36,16 @@ class Kind:
     def with_synonyms(self, **synonyms: str) -> "Kind":
         return replace(self, tidy=lambda value: synonyms.get(value, value) if isinstance(value, str) else value)
 
+    def with_short_forms(self) -> "Kind":
+        return replace(self, tidy=_written_out)
+
+
+def _written_out(value: Any) -> Any:
+    """vLLM's spellings: 32k for 32,000 and 32K for 32,768."""
+    if isinstance(value, str) and (short := re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM])", value)):
+        return round(float(short[1]) * {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}[short[2]])
+    return value
+
 
 def _from_json(value: Any) -> Any:
     if isinstance(value, str):
@@ -63,12 +73,8 @@ def _as_words(value: Any) -> Any:
 
 
 def _as_length(value: Any) -> Any:
-    """vLLM's spellings: auto or -1 for what fits, 32k for 32,000 and 32K for 32,768."""
-    if value in ("auto", -1):
-        return None
-    if isinstance(value, str) and (short := re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM])", value)):
-        return round(float(short[1]) * {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}[short[2]])
-    return value
+    """To vLLM, auto and -1 mean what fits."""
+    return None if value in ("auto", -1) else _written_out(value)
 
 
 TEXT = Kind("a non-empty string", str, _is_text)

@@ -58,7 +58,7 @@ def test_a_unit_keeps_each_argument_whole_and_from_other_users(tmp_path):
     arguments = ["a/b", "--hf-overrides", '{"a": "50% \\ $HOME"}', "--api-key", "it's", ""]
     assert install(tmp_path, "lxc-serve", *arguments)[1:] == ["serve", *arguments]
     unit = tmp_path / "etc/systemd/system/coppice.service"
-    assert "50%% \\\\ $$HOME" in unit.read_text()
+    assert "50%% \\\\ $$HOME" in unit.read_text() and "\nOOMPolicy=continue\n" in unit.read_text()
     assert {file.stat().st_mode & 0o777 for file in (unit, tmp_path / "etc/coppice/env")} == {0o600}
 
 

@@ -48,7 +48,7 @@ def test_the_flags_of_a_dflash_launch_on_sglang(caplog):
     [
         ("--tp 2 --dtype half", {"tensor_parallel_size": 2, "dtype": "float16"}),
         ("-tp=2 --max_model_len 32K", {"tensor_parallel_size": 2, "max_model_len": 32768}),
-        ("--max-model-len auto", {}),
+        ("--max-model-len auto --max-num-batched-tokens 8K", {"max_num_batched_tokens": 8192}),
         ("--max-model-len -1 -pp 1 --kv-cache-dtype auto", {}),
         ("--trust-remote-code a/b_c --tool-call-parser=qwen3_coder -q awq_marlin", {"model": "a/b_c"}),
         ("--quantization fp8 --api-key=a_b.c=", {"quantization": "fp8", "api_key": "a_b.c="}),
