@@ -96,7 +96,7 @@ class Experts(nn.Module):
             if stacked:
                 halves = mine, slice(size + mine.start, size + mine.stop)
                 return [
-                    Part(f"{name}.experts.gate_up_proj", (2 * size, hidden), cut, expert=(i, count)) for cut in halves
+                    Part(f"{name}.experts.gate_up_proj", (2 * size, hidden), rows, expert=(i, count)) for rows in halves
                 ]
             return [Part(f"{name}.experts.{i}.{x}_proj", (size, hidden), mine) for x in ("gate", "up")]
 

@@ -62,7 +62,7 @@ def _read_embedding(weights: Weights, spec: TargetSpec, rows: slice) -> nn.Param
     if not spec.quantisation or not _is_stored(weights, name):
         return frozen(read_matrix(weights, whole))
     # It may be quantised. Rows are looked up in the model's dtype, and unpacking all at once takes several copies.
-    first, end = whole.cut[0].start, whole.cut[0].stop
+    first, end = whole.slices[0].start, whole.slices[0].stop
     table = torch.empty(end - first, whole.shape[1], device=weights.device, dtype=weights.dtype)
     for start in range(first, end, _ROWS_UNPACKED_AT_ONCE):
         stop = min(start + _ROWS_UNPACKED_AT_ONCE, end)

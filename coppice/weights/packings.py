@@ -19,10 +19,10 @@ class StoredMatrix:
     """The tensors whose names start with `name`, and the rows and columns wanted from the matrix that they hold."""
 
     def __init__(
-        self, files: TensorFiles, name: str, shape: tuple[int, int], cut: tuple[slice, slice], device: torch.device
+        self, files: TensorFiles, name: str, shape: tuple[int, int], slices: tuple[slice, slice], device: torch.device
     ) -> None:
         self.outputs, self.inputs = shape
-        self.rows, self.columns = cut
+        self.rows, self.columns = slices
         self._files = files
         self._name = name
         self._device = device

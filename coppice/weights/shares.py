@@ -72,7 +72,7 @@ def regroup(share: Share, scheme: Scheme, inputs: int, columns: slice) -> Codes:
         codes = torch.where(real, codes[:, order], padding)
     if group < run_length(format):
         raise ConfigError(
-            f"quantisation groups of {width} inputs, cut at input {columns.start}, leave runs of {group}, and the "
+            f"quantisation groups of {width} inputs, split at input {columns.start}, leave runs of {group}, and the "
             f"kernels need {run_length(format)}; lower tensor_parallel_size, or use a checkpoint with larger groups"
         )
     zeros = None if zeros is None else zeros[:, source]
@@ -80,13 +80,17 @@ def regroup(share: Share, scheme: Scheme, inputs: int, columns: slice) -> Codes:
 
 
 def random_share(
-    scheme: Scheme, shape: tuple[int, int], cut: tuple[slice, slice], device: torch.device, seed: torch.Generator | None
+    scheme: Scheme,
+    shape: tuple[int, int],
+    slices: tuple[slice, slice],
+    device: torch.device,
+    seed: torch.Generator | None,
 ) -> Share:
     """The whole matrix is drawn, so that the ranks' shares fit together."""
-    rows, _ = cut
+    rows, _ = slices
     format = _format(scheme, not scheme.symmetric)
     levels = 2**scheme.bits
-    codes = torch.empty(shape, device=device, dtype=torch.uint8).random_(levels, generator=seed)[cut]
+    codes = torch.empty(shape, device=device, dtype=torch.uint8).random_(levels, generator=seed)[slices]
     by_group = shape[0], group_count(scheme, shape[1])
     scales = torch.empty(by_group, device=device).uniform_(0.5, 1.5, generator=seed)[rows]
     if format == "fp4":

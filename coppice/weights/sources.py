@@ -39,7 +39,7 @@ class Part(NamedTuple):
     expert: tuple[int, int] | None = None  # its number and the count, in a tensor that stacks them
 
     @property
-    def cut(self) -> tuple[slice, slice]:
+    def slices(self) -> tuple[slice, slice]:
         return slice(*self.rows.indices(self.shape[0])[:2]), slice(*self.columns.indices(self.shape[1])[:2])
 
 
@@ -84,7 +84,7 @@ class Weights(ABC):
         """On the meta device unpacking is slow and gives only shapes, so one head's rows stand for every other's."""
         if self.device.type != "meta":
             return self._matrix(part)
-        rows, columns = part.cut
+        rows, columns = part.slices
         key = part.name, part.shape, part.delicate, rows.stop - rows.start, columns.start, columns.stop
         if key not in self._on_meta:
             self._on_meta[key] = self._matrix(part)
@@ -93,11 +93,11 @@ class Weights(ABC):
     def _matrix(self, part: Part) -> Tensor | Codes:
         if part.expert:
             number, count = part.expert
-            matrix = self.read(part.name, (count, *part.shape), (slice(number, number + 1), *part.cut))[0]
+            matrix = self.read(part.name, (count, *part.shape), (slice(number, number + 1), *part.slices))[0]
         elif self._stored_as and (codes := self._codes(part, self._stored_as)):
             return codes
         else:
-            matrix = self.read(f"{part.name}.weight", part.shape, part.cut)
+            matrix = self.read(f"{part.name}.weight", part.shape, part.slices)
         if self.shrinking.quantise and not part.delicate:
             return quantise(self.shrinking.quantise, part.name, matrix)
         return matrix
@@ -141,8 +141,8 @@ class RandomWeights(Weights):
         is_left_by_releases = part.delicate and part.name != "lm_head"
         if scheme is None or is_left_by_releases or form.skips(part.name):
             return None
-        share = random_share(scheme, part.shape, part.cut, self.device, self._generator(part.name))
-        return regroup(share, scheme, part.shape[1], part.cut[1])
+        share = random_share(scheme, part.shape, part.slices, self.device, self._generator(part.name))
+        return regroup(share, scheme, part.shape[1], part.slices[1])
 
     def has(self, name: str) -> bool:
         return False
@@ -189,7 +189,7 @@ class Checkpoint(Weights):
         scheme = form.scheme(part.name)
         if scheme is None:
             return None
-        return read_codes(StoredMatrix(self._files, part.name, part.shape, part.cut, self.device), scheme)
+        return read_codes(StoredMatrix(self._files, part.name, part.shape, part.slices, self.device), scheme)
 
     def refuse_unread(self, spare: tuple[str, ...] = (), within: str = "") -> None:
         left = sorted(
