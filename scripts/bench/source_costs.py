@@ -3,8 +3,8 @@
     python -m scripts.bench.source_costs --as-sm86
 
 Only the drafter's worker is loaded, as it is beside two ranks. Each line is the device time of its part of a round:
-absorbing the last round's rows, and drafting. The weights are random, and made sure of themselves so that trees are
-deep. The Weaver head's sizes are inferred from its published 56.7M parameters.
+absorbing the last round's rows, and drafting with copies. The weights are random, and made sure of themselves so that
+trees are deep. The Weaver head's sizes are inferred from its published 56.7M parameters.
 """
 
 from dataclasses import replace
@@ -54,23 +54,28 @@ def load(config: EngineConfig) -> DrafterWorker:
     return drafter
 
 
+def variants() -> dict[str, EngineConfig]:
+    plain = shapes("qwen3.6-27b", max_num_seqs=1, tensor_parallel_size=2, hf_overrides={"mtp_num_hidden_layers": 1})
+    return {
+        "plain": plain,
+        "Weaver": replace(plain, drafter_head=str(SHAPES / "qwen3.6-27b-weaver")),
+        "MTP's help": replace(plain, speculation="both"),
+        "MTP alone": replace(plain, speculation="mtp"),
+    }
+
+
+def times_of(drafter: DrafterWorker) -> dict[tuple[int, int], float]:
+    """By context and nodes."""
+    sizes = [nodes for nodes in NODES if nodes in drafter.shapes.batches]
+    return {(context, nodes): milliseconds(drafter, context, nodes) for context, nodes in product(CONTEXTS, sizes)}
+
+
 def main() -> None:
     Parser(__doc__).parse_for_gpu()
-    common = shapes("qwen3.6-27b", max_num_seqs=1, tensor_parallel_size=2, hf_overrides={"mtp_num_hidden_layers": 1})
-    drafter = load(replace(common, speculation="both", drafter_head=str(SHAPES / "qwen3.6-27b-weaver")))
-    added = drafter.sources[1:]
-    for context, nodes in product(CONTEXTS, NODES):
-        times = {}
-        for kept in (None, *added):
-            for source in added:
-                drafter.rest(source, 0 if source is kept else 10**9)
-            times[kept] = milliseconds(drafter, context, nodes)
-        extra = {source.name: round(times[source] - times[None], 3) for source in added}
-        report(context=context, nodes=nodes, plain_ms=round(times[None], 3), added_ms=extra)
-    del drafter, added, times, source, kept
-    drafter = load(replace(common, speculation="mtp"))
-    for context, nodes in product(CONTEXTS, (4, 8, 32)):
-        report(context=context, nodes=nodes, mtp_alone_ms=round(milliseconds(drafter, context, nodes), 3))
+    times = {name: times_of(load(config)) for name, config in variants().items()}
+    for (context, nodes), plain in times.pop("plain").items():
+        added = {name: round(own[context, nodes] - plain, 3) for name, own in times.items() if (context, nodes) in own}
+        report(context=context, nodes=nodes, plain_ms=round(plain, 3), added_ms=added)
 
 
 if __name__ == "__main__":
