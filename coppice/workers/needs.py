@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from coppice_kernels.orders import segment_bounds
+from coppice_kernels.packing import TILE
 
 from ..models.drafter_spec import HeadSpec
 from ..models.shards import Ranks, shard
@@ -18,7 +19,8 @@ from ..pair import Pair
 from .learning.learner import PASS_ROWS
 from .shapes import Shapes
 
-_FLOAT = torch.float32.itemsize  # logits, the residual stream, and a packed product's partial sums
+_FLOAT = torch.float32.itemsize  # logits, and the residual stream
+_PARTS_BYTES = 48 * 2**20  # the partial sums of a packed product's programs, on the largest card
 _WORKSPACE_BYTES = 2**26  # cuBLAS's, and the blocks that hold small tensors; each stream has its own
 _GRAPH_BYTES_A_LAYER = 2**16  # CUDA's own record of a layer's launches in one graph; an estimate
 
@@ -93,9 +95,10 @@ def target_step_bytes(pair: Pair, device: torch.device, dtype: torch.dtype, shap
     eager = layers(pair.capacity.step_tokens + shapes.most_rows) + unpacked
 
     rows = shapes.most_graph_rows
-    graphs = layers(rows) + max(unpacked, packed * rows * _widest_product(spec) * _FLOAT)
-    if isinstance(pair.numerics.arithmetic, Exact):
+    graphs = layers(rows) + max(unpacked, packed * 2 * _PARTS_BYTES)  # twice, for a product in waves
+    if isinstance(pair.numerics.arithmetic, Exact):  # every tile of rows has programs of its own
         graphs += _exact_attention_bytes(pair, spec, dtype, shapes.most_rows)
+        graphs += packed * shapes.most_rows // TILE * _PARTS_BYTES
     # The logits and their adjusted copy. Gathering them takes NCCL's buffer, each rank's part, and the parts joined.
     copies = 2 if ranks.size == 1 else 2 + 3 * ranks.size
     graphs += copies * shapes.most_rows * spec.vocab_size * _FLOAT
@@ -121,8 +124,8 @@ def drafter_step_bytes(pair: Pair, dtype: torch.dtype, *, round_rows: int, absor
     eager = _feature_bytes(pair, dtype, rows) + absorbing(rows) + unpacked_projection
 
     graphs = absorbing(max(absorbed_rows)) + _feature_bytes(pair, dtype, max(absorbed_rows))  # they share one input
-    graphs += _layer_bytes(spec, dtype, round_rows) + round_rows * _widest_product(spec) * _FLOAT + _WORKSPACE_BYTES
-    logits = 2 * round_rows * pair.drafter.draft_vocab_size * _FLOAT  # with their partial sums
+    graphs += _layer_bytes(spec, dtype, round_rows) + _PARTS_BYTES + _WORKSPACE_BYTES
+    logits = round_rows * pair.drafter.draft_vocab_size * _FLOAT
     head = pair.speculation.learned_head or pair.drafter.head
     scoring = _head_bytes(pair, head, dtype, round_rows) if head and head.kind == "parent" else 0
     return StepBytes(graphs + max(logits, scoring), eager)

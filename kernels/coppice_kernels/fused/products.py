@@ -31,7 +31,7 @@ _TILE = tl.constexpr(TILE)
 _BAND = tl.constexpr(BAND)
 _MOVERS = tl.constexpr(MOVERS)
 _UNIT_BYTES = tl.constexpr(UNIT_BYTES)
-_MOST_SHARED_BLOCKS = 2**16
+_MOST_SHARED_BLOCKS = 2**15
 _MOST_ROWS_IF_UNPACKED = 64  # beyond this, cuBLAS is faster on a matrix that need not be unpacked first
 
 
@@ -205,8 +205,9 @@ def _packed_product(
             if is_stored:
                 store_block(out_ptr, acc, block, row, rows, outputs, GATED)
             else:
-                meeting = lane * (all_waves * most + all_blocks) + wave * most + block
-                block_parts_ptr = parts_ptr + (meeting + first_sharer) * BN * BM
+                # A program is the first sharer of at most one block, and a later sharer of at most one other.
+                meeting = (lane * all_waves + wave) * most + first_sharer
+                block_parts_ptr = parts_ptr + 2 * meeting * BN * BM
                 store_part(block_parts_ptr + sharer * BN * BM, acc)
                 adders = 1
                 if TOGETHER:  # a program with two blocks would keep the second's sharers waiting
@@ -245,7 +246,7 @@ def _launch(
         x = transposed(x, tiling.rows)
     link = link_arguments(theirs, channel) if channel and theirs is not None else None
     waves, packed_cuts = pack_cuts(cuts)
-    meetings = lanes * (waves * programs + triton.cdiv(weight.outputs, tiling.outputs))
+    meetings = lanes * waves * programs
     assert meetings <= _MOST_SHARED_BLOCKS
     together = tiling.together and link is not None and not INTERPRETED
     _packed_product[(lanes * programs + (2 * MOVERS if link else 0),)](
@@ -255,7 +256,7 @@ def _launch(
         weight.row_scales,
         *(weight.outliers or (None, None, None)),
         out,
-        x.new_empty(meetings, tiling.outputs, tiling.rows, dtype=torch.float32),
+        x.new_empty(2 * meetings, tiling.outputs, tiling.rows, dtype=torch.float32),
         _arrivals(x.device),
         link,
         waves,
@@ -298,7 +299,7 @@ def multiply_packed(
     programs = count_programs(tiling, triton.cdiv(dealt_rows, tiling.rows), blocks, weight.words.shape[1], x.device)
     if exact:
         tiling = exact_tiling(x, weight, tiling)
-    most_rows = _MOST_SHARED_BLOCKS // (programs + blocks) * tiling.rows
+    most_rows = _MOST_SHARED_BLOCKS // programs * tiling.rows
     if len(x) > most_rows:  # there would be too few counters
         pieces = x.split(most_rows)
         return torch.cat([multiply_packed(piece, weight, dtype, gated=gated, exact=exact) for piece in pieces])
