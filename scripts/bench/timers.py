@@ -7,19 +7,19 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from functools import partial
 from pathlib import Path
 from statistics import median, quantiles
 from unittest.mock import patch
 
 from coppice import Engine, Request, SamplingParams
-from coppice.bench.forced import ForcedTarget, LoneRank
+from coppice.bench.forced import LoneRank
 from coppice.engine.executor import LocalExecutor
+from coppice.workers.drafters.audit import Audit
 from coppice.workers.group import Workers
 from scripts.bench.harness import Parser, report
 from scripts.bench.tuning import shortened
 
-_STRETCH = 10  # rounds
+_STRETCH = Audit.ROUNDS_APART  # so that each has one round that the drafter audits
 _ACCEPTED = 2
 
 
@@ -40,15 +40,14 @@ def _stretch_seconds(engine: Engine, *, timed: bool) -> float:
 def main(timing: Callable[[], AbstractContextManager[object]] = nullcontext) -> None:
     parser = Parser(__doc__)
     parser.add_argument("--layers", type=int, default=64)
-    parser.add_argument("--pairs", type=int, default=40, help="of stretches")
+    parser.add_argument("--pairs", type=int, default=60, help="of stretches")
     flags = parser.parse_for_gpu()
     length = (2 * flags.pairs + 1) * (_STRETCH + 2) * _ACCEPTED + 1024
     limits = {"max_model_len": length, "num_gpu_blocks_override": length // 64 + 1, "max_num_batched_tokens": 64}
+    rounds = {"max_num_seqs": 1, "tree_nodes": 32, "forced_path": _ACCEPTED}
     with tempfile.TemporaryDirectory() as folder:
-        pair = shortened(
-            "qwen3.6-27b", flags.layers, Path(folder), tensor_parallel_size=2, max_num_seqs=1, tree_nodes=32, **limits
-        )
-        workers = Workers.load(pair, ranks=LoneRank(0, 2), make_target=partial(ForcedTarget, accept=_ACCEPTED))
+        pair = shortened("qwen3.6-27b", flags.layers, Path(folder), tensor_parallel_size=2, **rounds, **limits)
+        workers = Workers.load(pair, ranks=LoneRank(0, 2))
         engine = Engine(pair.config, _executor=LocalExecutor(workers))
     engine.add(Request("stream", list(range(64)), SamplingParams(temperature=0, ignore_eos=True)))
     _stretch_seconds(engine, timed=True)

@@ -1,11 +1,19 @@
 """The number of ranks that a server takes when it is given none."""
 
+from types import SimpleNamespace
+
 import pytest
+import torch
 
 from coppice import EngineConfig
+from coppice.cli import doctor, main
+from coppice.doctor import link
+from coppice.doctor.host import Host
 from coppice.doctor.projection import HOST_MEMORY, Link
 from coppice.doctor.ranks import choose_ranks
 from coppice.errors import ConfigError
+from coppice.link import trial
+from coppice.link.member import Timing
 from coppice.pair import resolve
 from tests import parity
 from tests.cards import A6000, THE_27B
@@ -37,3 +45,16 @@ def test_two_cards_are_both_used_where_that_is_needed_or_faster(settings, card, 
     choice = choose_ranks(resolve(EngineConfig(**settings)), [card] * 2, find_link)
     assert choice.fit.pair.config.tensor_parallel_size == ranks
     assert f"it will be {ranks}" in choice.reason and reason in choice.reason
+
+
+def test_doctor_tries_the_link_once_both_to_choose_and_to_report(monkeypatch, tmp_path, capsys):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(doctor, "_container", lambda: Host(16, 2**37, 2**34, (2 * A6000,) * 2))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda gpu: SimpleNamespace(uuid=gpu))
+    way, tried = trial.Way("host"), []
+    monkeypatch.setattr(
+        link, "connect", lambda *_, **__: tried.append(1) or trial.Link(way, {way: Timing(1e-5, 3e-5, 2e-3)})
+    )
+    main(["doctor", THE_27B["model"], "--drafter", THE_27B["drafter"], "--no-measure", "--load-format=dummy"])
+    said = capsys.readouterr().out
+    assert "it will be 2" in said and "sums go by host memory" in said and len(tried) == 1
