@@ -191,7 +191,7 @@ class Template:
         is_constrained = bool(alternatives) or budget is not None
         if start == "either" and is_constrained and self._effort_words.switch:
             start = "reasoning"
-            header += f"{THINK}\n"
+            header += THINK  # with no line break: by what it writes next, a model chooses whether and how to reason
         elif (
             header
             and start == "reasoning"

@@ -66,7 +66,7 @@ def test_a_budget_or_a_grammar_starts_inside_reasoning(chat):
         request = chat.request(**fields)
         assert (request.sampling.reasoning_end, request.sampling.thinking_token_budget) == ("</think>", budget)
         header = chat.script.tokenizer.decode(request.prompt_token_ids[request.stable_tokens :], special=True)
-        assert header == "<|im_start|>assistant\n<think>\n"
+        assert header == "<|im_start|>assistant\n<think>" + ("" if chat.form == "json" else "\n")  # a template's own
         assert not chat.request(**fields, **PLAIN).sampling.reasoning_end
     enabled = {"thinking": {"type": "enabled", "budget_tokens": 9}}
     assert chat.request(MESSAGES, **enabled).sampling.thinking_token_budget == 9

@@ -150,6 +150,17 @@ def test_every_way_to_turn_reasoning_off_reaches_the_templates_own_switch(chat):
     assert chat.request(thinking_token_budget=5).sampling.reasoning_end and chat.script.prompt.count("<think>\n") <= 1
 
 
+@on("SmolLM3")
+@pytest.mark.parametrize("fields", [{"thinking_token_budget": 99}, {"response_format": {"type": "json_object"}}])
+def test_a_budget_or_a_form_leaves_the_start_of_reasoning_to_the_model(chat, fields):
+    """Two line breaks are one token, by which SmolLM3 declines to reason. Made to reason, it echoes a tool's result."""
+    free = chat.request().prompt_token_ids
+    assert list(chat.request(**fields).prompt_token_ids) == [*free, chat.script.tokenizer.added_id("<think>")]
+    for written, reasoning in (("\n\n", ""), ("\nSo.\n", "So."), ("So.", "So.")):
+        assert chat.answer(written + "</think>\n{}", runs=(1,), **fields)[::3] == ("{}", reasoning)
+        assert chat.allows(written + "</think>\n{}", **fields)
+
+
 @pytest.mark.parametrize(
     ("header", "closed"),
     [
