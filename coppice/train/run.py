@@ -184,8 +184,14 @@ def optimise(job: Job, ranks: Ranks | None = None) -> None:
     folder = _candidate(job.output)
     ranks = ranks or Ranks()
     device = choose_device(job.pair.config)
-    student = Student(config, job.pair, read_drafter(folder), device, job.answers, job.recording)
-    has_result = Trainer(config, student, job.checkpoint, ranks).run(job.conversations, job.held_out)
+    try:
+        student = Student(config, job.pair, read_drafter(folder), device, job.answers, job.recording)
+        has_result = Trainer(config, student, job.checkpoint, ranks).run(job.conversations, job.held_out)
+    except torch.OutOfMemoryError:
+        fix = "lower max_model_len or anchors" if job.recording else "set features to recorded, or raise accumulate"
+        raise ConfigError(
+            f"a training step does not fit in the GPU's free memory; stop what else uses it, {fix}"
+        ) from None
     if ranks.rank != 0 or not has_result:
         return
     if student.head:

@@ -1,10 +1,12 @@
 """`coppice train`, on the tiny hybrid. What it learns is what it saw: these test the plumbing."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -205,6 +207,14 @@ def test_features_that_the_disk_cannot_hold_are_refused_or_computed_live(command
     assert main(command("out", "--steps 1")) == 0 and "the target runs again at each step" in caplog.text
 
 
+def test_a_step_that_does_not_fit_says_what_to_change(command, monkeypatch, capsys):
+    def fail(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(student.Student, "losses", fail)
+    assert main(command("out", "--max-tokens 3")) == 2 and "set features to recorded" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("flags", ["", "--sliding-window 8"])
 def test_a_drafter_with_no_head_is_what_vllm_builds(command, tmp_path, flags):
     """vLLM reads a Qwen3Config, makes Qwen3's layers with `fc` and `hidden_norm`, and refuses any other tensor."""
@@ -292,16 +302,22 @@ def test_a_target_on_two_ranks_answers_records_and_measures_as_one_does(hybrid, 
 
 
 @pytest.mark.slow
-def test_two_ray_train_workers_match_one(command, tmp_path):
+def test_two_ray_train_workers_match_one(hybrid, command, tmp_path):
     flags = "--steps 4 --device cpu"
     assert main(command("one", f"{flags} --accumulate 2")) == main(command("half", f"{flags} --batch-size 2")) == 0
-    done = subprocess.run(
-        [sys.executable, "-m", "coppice", *command("two", f"{flags} --workers 2 --features recorded")],
-        capture_output=True,
-        text=True,
-        cwd=ROOT,
+    (tmp_path / "model").symlink_to(hybrid.folder)
+    words = command("two", f"{flags} --workers 2 --features recorded --model model")  # a relative path
+    environment = os.environ | {"PYTHONPATH": f"{ROOT}:{ROOT / 'kernels'}"}
+    on_workers = partial(
+        subprocess.run, [sys.executable, "-m", "coppice", *words], capture_output=True, text=True, cwd=tmp_path
     )
-    assert done.returncode == 0, done.stderr
+    (checkpoint := tmp_path / "two/training/checkpoint.pt").parent.mkdir(parents=True)
+    checkpoint.write_text("spoilt")
+    refused = on_workers(env=environment)
+    assert refused.returncode == 2 and "cannot be resumed" in refused.stderr.splitlines()[-1], refused.stderr
+    checkpoint.unlink()
+    done = on_workers(env=environment)
+    assert done.returncode == 0 and "step 4 (100%" in done.stderr, done.stderr
     one, two, half = (weights(tmp_path / name) for name in ("one", "two", "half"))
     torch.testing.assert_close(two, one, atol=1e-3, rtol=0.01)
     assert (half["up"] - one["up"]).abs().max() > 5e-3
