@@ -67,8 +67,9 @@ def make_cases(count: int, vocabulary: int, rng: random.Random) -> Iterator[Case
         return rng.choices(range(vocabulary), k=rng.randint(least, most))
 
     openings = [tokens(60, 200) for _ in range(6)]
+    longest: list[list[int]] = []  # of the prompts so far. The lower tiers keep these rather than others
     for index in range(count):
-        growing = index % 200 < SLOTS  # let in together on short prompts, these then outgrow the cache
+        growing = index % 100 < SLOTS  # let in together on short prompts, these then outgrow the cache
         length = rng.randint(130, 160) if growing else rng.randint(1, 32)
         sampling: dict[str, Any] = {"max_tokens": length, "temperature": 0}
         if rng.random() < 0.5:
@@ -81,6 +82,10 @@ def make_cases(count: int, vocabulary: int, rng: random.Random) -> Iterator[Case
         patience = rng.uniform(0, 6) if rng.random() < 0.08 else None
         chunks = rng.randint(1, 8) if extras["stream"] and rng.random() < 0.08 else None
         prompt = tokens(40, 60) if growing else (rng.choice(openings) if rng.random() < 0.6 else []) + tokens(1, 80)
+        if longest and not growing and rng.random() < 0.1:  # a conversation that returns
+            prompt = rng.choice(longest)
+        else:
+            longest = sorted([*longest, prompt], key=len)[-4:]
         yield Case(prompt, sampling, extras, patience, chunks)
 
 
