@@ -79,7 +79,7 @@ def _shares_of_verifying(workers: Workers, plan: StepPlan) -> dict[str, float]:
     tree = workers.drafter.step(plan) if workers.drafter else None
     if on_gpu:
         torch.cuda.synchronize()
-    with profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU]) as profiler:
+    with profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU], acc_events=True) as profiler:
         for _ in range(_PROFILED_ROUNDS):
             workers.target.step(plan, tree)
         if on_gpu:

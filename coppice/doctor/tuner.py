@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
-from statistics import median
 from typing import Any, NamedTuple
 
 import torch
@@ -48,7 +47,7 @@ class Clock:
         return graph
 
     def seconds(self, graphs: Sequence[Callable[[], None]]) -> list[float]:
-        """They take turns, so a card that warms up or is shared slows all alike."""
+        """They take turns, so a card that warms up slows all alike. Other noise only adds, so the best lap counts."""
         laps = []
         for graph in [*graphs] * (_REPEATS + 1):
             self._other_data.sum()
@@ -56,7 +55,7 @@ class Clock:
             graph()
             laps.append(stop())
         times = [lap() for lap in laps[len(graphs) :]]  # a graph's first replay also uploads it
-        return [median(times[number :: len(graphs)]) for number in range(len(graphs))]
+        return [min(times[number :: len(graphs)]) for number in range(len(graphs))]
 
 
 @dataclass

@@ -27,6 +27,7 @@ from .drafters.sources.source import Draft
 from .drafters.texts import Texts
 from .drafters.worker import DrafterWorker
 from .target import TargetWorker
+from .twins import tensors
 
 Step = Callable[[Ops], Any]  # it reads nothing on the host, so it can be captured, and it can be repeated
 _TEXT_PERIOD = 7  # a made-up text repeats itself, so that there is something to copy
@@ -147,7 +148,9 @@ class DrafterRehearsal(Rehearsal):
 
     def __init__(self, drafter: DrafterWorker, pages: int, longest: int) -> None:
         super().__init__(drafter, pages, longest)
-        shared = (*drafter.model.modules(), *drafter.model.parameters(), *(one.setting for one in drafter.sources))
+        shared: list[object] = [*drafter.model.modules(), *drafter.model.parameters()]
+        for source in drafter.sources:  # a copy of a table in host memory would be out of the GPU's reach
+            shared += [source.setting, *(held for held in tensors(tuple(vars(source).values())) if held.is_pinned())]
         self._sources = copy.deepcopy(drafter.sources, {id(thing): thing for thing in shared})
         self._texts = Texts(pages, self.cursor)
         sampled = SamplingParams(temperature=0.7)

@@ -64,6 +64,7 @@ def drafter_of(kind, model, folder, device="cpu"):
         config = trained(drafter_quantization="int4")
     elif kind == "weaver":
         config = model.config(drafter_head=str(ROOT / "tests/data/weaver/rotary"), tree_nodes=8)
+        config = replace(config, tensor_parallel_size=2)  # its table is then in host memory
     else:
         config = with_mtp_head(model, folder / "mtp")[0].config(speculation="mtp", drafter=None, tree_nodes=8)
     return load_drafter(resolve(replace(config, copy_drafts=True)), torch.device(device))
