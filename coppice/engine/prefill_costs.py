@@ -9,7 +9,7 @@ import numpy as np
 from ..workers.shapes import LAUNCH_BOUND_ROWS, Shapes
 
 LEAST_SPAN = 128  # tokens; a prompt that is held back for the streams' sake still gets this many a step
-STREAM_SHARE = 0.21  # of their speed alone, which streams keep while their trees ride with a prompt
+STREAM_SHARE = 0.2  # of their speed alone, which streams keep while their trees ride with a prompt
 _LONGEST_STALL = 0.4  # seconds that streams should wait for a step that they are not in
 
 

@@ -150,7 +150,7 @@ def test_a_mixed_step_fills_the_largest_graph_that_leaves_streams_their_share(ti
 
 def test_spans_shorten_as_their_context_grows(tiny, monkeypatch):
     as_on_gpu(monkeypatch, MILLISECOND_A_ROW, attending=1e-6, round_seconds=0.2)
-    assert beside_a_stream(tiny("llama"))[:5] == [508, 380, 252, 252, 252]
+    assert beside_a_stream(tiny("llama"))[:5] == [508, 380, 380, 252, 252]
 
 
 @pytest.mark.parametrize(("seconds", "chunk"), [(0.01, 1024), (0.35, 256), (9, 128)])
