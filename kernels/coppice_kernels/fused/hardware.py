@@ -10,6 +10,7 @@ import triton
 class Hardware(NamedTuple):
     multiprocessors: int
     shared_bytes: int  # per block
+    memory_bytes: int = 48 * 2**30
 
     @property
     def roomy(self) -> bool:
@@ -31,7 +32,7 @@ pretended: Hardware | None = None
 @cache
 def _query(device: torch.device) -> Hardware:
     properties: Any = torch.cuda.get_device_properties(device)
-    return Hardware(properties.multi_processor_count, properties.shared_memory_per_block_optin)
+    return Hardware(properties.multi_processor_count, properties.shared_memory_per_block_optin, properties.total_memory)
 
 
 def hardware(device: torch.device) -> Hardware:

@@ -32,7 +32,7 @@ _BAND = tl.constexpr(BAND)
 _MOVERS = tl.constexpr(MOVERS)
 _UNIT_BYTES = tl.constexpr(UNIT_BYTES)
 _MOST_SHARED_BLOCKS = 2**15
-_MOST_ROWS_IF_UNPACKED = 64  # beyond this, cuBLAS is faster on a matrix that need not be unpacked first
+_LARGE_CARD_BYTES = 64 * 2**30  # on a smaller one, what the cache leaves over would hold few matrices
 
 
 @triton.jit
@@ -309,11 +309,14 @@ def multiply_packed(
 
 
 def gains_from_unpacked(device: torch.device) -> bool:
-    return hardware(device).roomy
+    return hardware(device).memory_bytes >= _LARGE_CARD_BYTES
 
 
 def _suits_cublas(x: Tensor, weight: Packed) -> bool:
-    return len(x) > (MOST_FEW_ROWS if weight.unpacked is None else _MOST_ROWS_IF_UNPACKED)
+    """It wins sooner on a matrix that need not be unpacked first, and sooner still with a data-centre card's cores."""
+    if weight.unpacked is None:
+        return len(x) > MOST_FEW_ROWS
+    return len(x) > (64 if hardware(x.device).roomy else 192)
 
 
 def packed_product(x: Tensor, weight: Packed, dtype: torch.dtype | None = None) -> Tensor:

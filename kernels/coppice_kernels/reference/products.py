@@ -35,5 +35,5 @@ def packed_exchange(x: Tensor, weight: Packed, channel: Channel) -> tuple[Tensor
 
 
 def gains_from_unpacked(device: torch.device) -> bool:
-    """Whether a bf12 matrix that is also kept `unpacked` is faster on this device, in rounds of several streams."""
+    """Whether a bf12 matrix that is also kept `unpacked` is worth its memory on this device, in steps of many rows."""
     return False

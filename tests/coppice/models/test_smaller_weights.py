@@ -6,18 +6,22 @@ import pytest
 import torch
 
 from coppice import Engine, EngineConfig, Request, SamplingParams, generate
+from coppice.bench.forced import LoneRank
 from coppice.engine.executor import LocalExecutor
-from coppice.models import linear
+from coppice.models import decoder, linear
 from coppice.models.linear import PackedBlock
 from coppice.models.vocabulary import CheapHead
 from coppice.numerics import Numerics
 from coppice.pair import resolve
 from coppice.weights.quantise import to_int4, to_int8
+from coppice.workers.base import Worker
 from coppice.workers.group import Workers
+from coppice.workers.target import TargetWorker
 from coppice_kernels import ops_for
 from coppice_kernels.packing import dequantise, pack
 from tests.checkpoints import DEVICE, PRESETS, ROOT, random_prompt
 from tests.drafts import draft_logits
+from tests.engines import deltas_of
 
 PARITY = EngineConfig(
     model=str(ROOT / "tests/data/parity/target"),
@@ -122,3 +126,26 @@ def test_packed_weights_give_the_unpacked_models_logits(hybrid, monkeypatch):
         seen[packed] = torch.tensor([value for _, value in delta.logprobs[0].top])
     assert formats(workers.target.model) == {"bf12"}
     torch.testing.assert_close(seen[True], seen[False], atol=0.2 if DEVICE == "cuda" else 0.05, rtol=0)
+
+
+def test_a_long_step_that_unpacks_ahead_gives_the_bits_of_one_that_does_not(hybrid, monkeypatch):
+    """On a GPU that is on a second stream, in a graph for the shorter prompt and launched for the longer."""
+    monkeypatch.setattr(linear, "LEAST_WEIGHTS_FOR_TWELVE_BITS", 0)
+    monkeypatch.setattr(Numerics, "packs_twelve_bits", lambda *_: True)
+    monkeypatch.setattr(TargetWorker, "memory", Worker.memory)  # so that no matrix is kept unpacked
+    longer = {"max_position_embeddings": 4096}
+    config = hybrid.config(
+        dtype="bfloat16", speculation="off", tensor_parallel_size=2, max_num_seqs=1, hf_overrides=longer
+    )
+    prompts = [random_prompt(length) for length in ((640, 2100) if DEVICE == "cuda" else (520,))]
+    sampling, unpackings, seen = SamplingParams(max_tokens=1, logprobs=20), [], []
+    monkeypatch.setattr(
+        decoder, "unpacked_once", lambda *arguments: unpackings.append(1) or linear.unpacked_once(*arguments)
+    )
+    for most_rows in (4096, decoder.MOST_FEW_ROWS):
+        assert not unpackings
+        monkeypatch.setattr(decoder, "MOST_FEW_ROWS", most_rows)
+        engine = engine_on(Workers.load(resolve(config), ranks=LoneRank(0, 2)))
+        answers = deltas_of(engine, *(Request(str(len(prompt)), prompt, sampling) for prompt in prompts))
+        seen.append([delta.logprobs[0].top for (delta,) in answers])
+    assert unpackings and seen[0] == seen[1]
