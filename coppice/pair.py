@@ -41,7 +41,7 @@ from .weights.hub import (
     missing_config,
 )
 from .weights.schemes import Quantisation
-from .weights.sources import Checkpoint, RandomWeights, Shrinking, Weights
+from .weights.sources import Checkpoint, RandomMixtureWeights, RandomWeights, Shrinking, Weights
 from .weights.tensor_files import TensorFiles
 from .weights.tokenizer_files import has_tokenizer
 
@@ -149,7 +149,8 @@ class Pair:
         shrinking: Shrinking,
     ) -> Weights:
         if self.config.load_format == "dummy":
-            return RandomWeights(device, dtype, stored_as, shrinking)
+            kind = RandomMixtureWeights if self.target.stack.experts else RandomWeights
+            return kind(device, dtype, stored_as, shrinking)
         return Checkpoint(self.folder(setting), device, dtype, stored_as, shrinking)
 
 

@@ -99,6 +99,7 @@ RECIPES = {
         config_for("gptq", 32),
         {"attn": partial(as_int, method="gptq", shuffled=True), "proj": partial(as_int, method="gptq")},
     ),
+    "routed-only": (config_for("gptq", 32), {r"\.experts\.": partial(as_int, method="gptq")}),
     "awq": (config_for("awq", 32), {"proj": partial(as_int, method="awq")}),
     "compressed-tensors": (
         config_for("compressed-tensors", 32),

@@ -77,7 +77,7 @@ def weight_bytes(workers: Workers, plan: StepPlan) -> int:
 
     def count_unchosen(module: Experts, arguments: tuple[Any, ...]) -> None:
         chosen = len(module.choose(*arguments)[0].experts.unique())
-        unread.append(_bytes(module.gate_up, module.down) * (module.spec.count - chosen) // module.spec.count)
+        unread.append(_bytes(module.gate_up, module.down) * (module.count - chosen) // module.count)
 
     hooks = [m.register_forward_pre_hook(count_unchosen) for m in target.model.modules() if isinstance(m, Experts)]
     if hooks:

@@ -21,7 +21,11 @@ from .spec import StackSpec
 
 def _layout(matrix: Tensor | Codes) -> object:
     """Equal for matrices that one kernel launch can read."""
-    return (matrix.format, matrix.group) if isinstance(matrix, Codes) else None
+    return (matrix.format, matrix.group, matrix.order is None) if isinstance(matrix, Codes) else None
+
+
+def _are_alike(weights: Weights, parts: Sequence[Part], others: Sequence[Part]) -> bool:
+    return [_layout(weights.matrix(part)) for part in parts] == [_layout(weights.matrix(part)) for part in others]
 
 
 def _read_all(weights: Weights, count: int, parts: Callable[[int], Sequence[Part]]) -> Dense | PackedBlock:
@@ -92,24 +96,35 @@ class Experts(nn.Module):
         count, size, hidden, mine = experts.count, experts.size, spec.hidden_size, ranks.share(experts.size)
         stacked = weights.has(f"{name}.experts.gate_up_proj")
 
+        shared = experts.shared
+
+        def stored_as(i: int) -> str:
+            """The shared expert comes after the others."""
+            return f"{name}.{shared.name}" if shared and i == count else f"{name}.experts.{i}"
+
         def gate_up(i: int) -> list[Part]:
-            if stacked:
+            if stacked and i < count:
                 halves = mine, slice(size + mine.start, size + mine.stop)
                 return [
                     Part(f"{name}.experts.gate_up_proj", (2 * size, hidden), rows, expert=(i, count)) for rows in halves
                 ]
-            return [Part(f"{name}.experts.{i}.{x}_proj", (size, hidden), mine) for x in ("gate", "up")]
+            return [Part(f"{stored_as(i)}.{x}_proj", (size, hidden), mine) for x in ("gate", "up")]
 
         def down(i: int) -> list[Part]:
-            if stacked:
+            if stacked and i < count:
                 return [Part(f"{name}.experts.down_proj", (hidden, size), columns=mine, expert=(i, count))]
-            return [Part(f"{name}.experts.{i}.down_proj", (hidden, size), columns=mine)]
+            return [Part(f"{stored_as(i)}.down_proj", (hidden, size), columns=mine)]
 
-        self.gate_up, self.down = _read_all(weights, count, gate_up), _read_all(weights, count, down)
+        # A gated shared expert that is like the others joins them, which saves the launches of its own products.
+        joins = bool(shared and shared.gate and shared.size == size) and _are_alike(
+            weights, [*gate_up(0), *down(0)], [*gate_up(count), *down(count)]
+        )
+        self.count = count + joins  # of the experts in `gate_up` and `down`
+        self.gate_up, self.down = _read_all(weights, self.count, gate_up), _read_all(weights, self.count, down)
         # The shared expert's gate is one more row of the router.
         rows = [Part(f"{name}.gate", (count, hidden), delicate=True)]
-        if experts.shared and experts.shared.gate:
-            rows.append(Part(f"{name}.{experts.shared.gate}", (1, hidden), delicate=True))
+        if shared and shared.gate:
+            rows.append(Part(f"{name}.{shared.gate}", (1, hidden), delicate=True))
         router = torch.cat([read_matrix(weights, part) for part in rows])
         self.router, self._gated = (
             Linear([Dense(F.pad(router, (0, 0, 0, -len(router) % 8)), keep_rows=True)]),
@@ -118,14 +133,15 @@ class Experts(nn.Module):
         self.bias, self.shared = None, None
         if experts.sigmoid:
             self.bias = frozen(weights.read(f"{name}.gate.e_score_correction_bias", (count,), exact=True))
-        if experts.shared:
-            self.shared = Mlp(weights, f"{name}.{experts.shared.name}", experts.shared.size, hidden, ranks)
+        if shared and not joins:
+            self.shared = Mlp(weights, stored_as(count), shared.size, hidden, ranks)
 
     def choose(self, ops: Ops, x: Tensor) -> tuple[Routes, Tensor | None]:
-        """The routes, and the shared expert's gate."""
+        """The routes, and the gate of a shared expert that is not among them."""
         spec, logits = self.spec, self.router.in_float32(ops, x)
-        routes = ops.route(logits[:, : spec.count], self.bias, spec.active, spec.normalise, spec.gain)
-        return routes, logits[:, spec.count] if self._gated else None
+        gate = logits[:, spec.count] if self._gated else None
+        among, apart = (None, gate) if self.shared else (gate, None)
+        return ops.route(logits[:, : spec.count], self.bias, spec.active, spec.normalise, spec.gain, among), apart
 
     def forward(self, ops: Ops, x: Tensor) -> Tensor:
         shared = self.shared and _start_beside(partial(self.shared, ops), x)

@@ -11,7 +11,7 @@ from coppice_kernels.packing import FP4_GROUP, RUN, TILE, Codes, Format, run_len
 from ..errors import ConfigError
 from .schemes import ALL, Scheme
 
-_WEIGHT_SIZE = 0.02  # the root mean square of random weights
+WEIGHT_SIZE = 0.02  # the root mean square of random weights
 _FP8_BELOW_2 = 0b10111111  # without the exponent's top bit, no code is NaN
 
 
@@ -95,11 +95,11 @@ def random_share(
     scales = torch.empty(by_group, device=device).uniform_(0.5, 1.5, generator=seed)[rows]
     if format == "fp4":
         assert scheme.group == FP4_GROUP
-        row_scales = torch.full((len(codes),), _WEIGHT_SIZE / 3, device=device)
+        row_scales = torch.full((len(codes),), WEIGHT_SIZE / 3, device=device)
         return Share(codes, scales.to(torch.float8_e4m3fn).float(), row_scales=row_scales)
     if format == "fp8":
-        return Share(codes & _FP8_BELOW_2, scales * (_WEIGHT_SIZE / 0.6))
+        return Share(codes & _FP8_BELOW_2, scales * (WEIGHT_SIZE / 0.6))
     zeros = None
     if not scheme.symmetric:
         zeros = codes.new_empty(by_group).random_(levels // 2 - 1, levels // 2 + 1, generator=seed)[rows]
-    return Share(codes, scales * (_WEIGHT_SIZE * math.sqrt(12) / levels), zeros)
+    return Share(codes, scales * (WEIGHT_SIZE * math.sqrt(12) / levels), zeros)

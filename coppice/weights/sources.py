@@ -15,7 +15,7 @@ from ..errors import ConfigError
 from .packings import StoredMatrix, read_codes
 from .quantise import quantise
 from .schemes import Quantisation
-from .shares import random_share, regroup
+from .shares import WEIGHT_SIZE, random_share, regroup
 from .tensor_files import FLOATS, Index, TensorFiles
 
 # Text decoding needs no vision tower, RoPE rates are computed, and an MTP head is read only if it drafts.
@@ -125,6 +125,8 @@ class Weights(ABC):
 class RandomWeights(Weights):
     """Seeded by name, so that every process makes the same tensor."""
 
+    _embedding_size = WEIGHT_SIZE
+
     def _generator(self, name: str) -> torch.Generator | None:
         return (
             None if self.device.type == "meta" else torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
@@ -133,7 +135,8 @@ class RandomWeights(Weights):
     def _read(self, name: str, shape: tuple[int, ...], index: Index, typical: float) -> Tensor:
         tensor = torch.empty(shape, device=self.device, dtype=self.dtype)
         if generator := self._generator(name):
-            tensor.normal_(typical, 0.02, generator=generator)
+            size = self._embedding_size if name == "model.embed_tokens.weight" else WEIGHT_SIZE
+            tensor.normal_(typical, size, generator=generator)
         return tensor[index]
 
     def _codes(self, part: Part, form: Quantisation) -> Codes | None:
@@ -152,6 +155,14 @@ class RandomWeights(Weights):
 
     def refuse_unread(self, spare: tuple[str, ...] = (), within: str = "") -> None:
         """Nothing is stored."""
+
+
+class RandomMixtureWeights(RandomWeights):
+    """For a mixture of experts. With an embedding of the usual size, a step's rows grow alike within a few layers and
+    all choose the same experts, so a round would read too little. With this one each token chooses its own.
+    """
+
+    _embedding_size = 32.0
 
 
 class Checkpoint(Weights):

@@ -18,7 +18,7 @@ from torch import Tensor
 PAGE_SIZE = 64
 NOWHERE = -1  # the cache location of a padding row
 MOST_MATCHED = 16  # of a text's last tokens, when looking for an earlier copy of them
-NARROW_TILE = 16  # choices in a tile of `Routes`, when each expert has few
+NARROW_TILE = 8  # choices in a tile of `Routes`, when each expert has few
 DISCOURAGED = -1e9  # a logit that wins only where a mask leaves nothing else
 
 

@@ -156,7 +156,9 @@ class Ops(Protocol):
 
     # routing.py
     def combine(self, outputs: Tensor, weights: Tensor, shared: Tensor | None, gate: Tensor | None) -> Tensor: ...
-    def route(self, logits: Tensor, bias: Tensor | None, k: int, normalise: bool, gain: float) -> Routes: ...
+    def route(
+        self, logits: Tensor, bias: Tensor | None, k: int, normalise: bool, gain: float, gate: Tensor | None = None
+    ) -> Routes: ...
 
     # sampling.py
     def clues(

@@ -350,6 +350,8 @@ def test_route_and_combine(dtype, sigmoid):
     routes = check("route", logits[:, :experts], randn(experts) if sigmoid else None, k, sigmoid, 2.5)
     shared, gate = randn(rows, 600, dtype=dtype), None if sigmoid else logits[:, experts]
     check("combine", randn(rows * k, 600, dtype=dtype), routes.weights, shared, gate)
+    if gate is not None:
+        assert check("route", logits[:, :experts], None, k, True, 2.5, gate).experts[:, k].eq(experts).all()
     broken = fused.route(torch.full_like(logits, torch.nan), None, k, True, 1)
     assert sorted(broken.tiles[broken.tiles >= 0].tolist()) == list(range(rows * k))
 

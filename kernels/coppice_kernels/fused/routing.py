@@ -10,13 +10,15 @@ from ..layouts import Routes
 _TAKEN = tl.constexpr(-(2**31) + 1)  # below the key of any merit
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["gate_ptr"])
 def _route(
     logits_ptr: tl.tensor,
     bias_ptr: tl.tensor,
+    gate_ptr: tl.tensor,
     experts_ptr: tl.tensor,
     weights_ptr: tl.tensor,
     STRIDE: tl.constexpr,
+    GATE_STRIDE: tl.constexpr,
     E: tl.constexpr,
     K: tl.constexpr,
     NORMALISE: tl.constexpr,
@@ -47,8 +49,13 @@ def _route(
         weights = tl.sigmoid(chosen)
     if NORMALISE:
         weights /= tl.sum(weights) + 1e-20
-    tl.store(experts_ptr + row * K + choice, experts, choice < K)
-    tl.store(weights_ptr + row * K + choice, weights * GAIN, choice < K)
+    weights *= GAIN
+    ALL: tl.constexpr = K if gate_ptr is None else K + 1
+    if gate_ptr is not None:
+        experts = tl.where(choice == K, E, experts)
+        weights = tl.where(choice == K, tl.sigmoid(tl.load(gate_ptr + row * GATE_STRIDE)), weights)
+    tl.store(experts_ptr + row * ALL + choice, experts, choice < ALL)
+    tl.store(weights_ptr + row * ALL + choice, weights, choice < ALL)
 
 
 @triton.jit(do_not_specialize=["choices"])
@@ -81,14 +88,19 @@ def _sort_choices(
         tl.store(owners_ptr + first + lane, expert, first + lane < end_tile)
 
 
-def route(logits: Tensor, bias: Tensor | None, k: int, normalise: bool, gain: float) -> Routes:
-    rows, count = logits.shape
-    length, width = Routes.tiles_shape(rows * k, count)
-    experts = logits.new_empty(rows, k, dtype=torch.int32)
-    routes = Routes(experts, logits.new_empty(rows, k), experts.new_empty(length, width), experts.new_empty(length))
-    blocks = triton.next_power_of_2(count), triton.next_power_of_2(k)
-    _route[(rows,)](logits, bias, *routes[:2], logits.stride(0), count, k, normalise, gain, *blocks, num_warps=1)
-    _sort_choices[(count,)](experts, *routes[2:], rows * k, width, 512)
+def route(
+    logits: Tensor, bias: Tensor | None, k: int, normalise: bool, gain: float, gate: Tensor | None = None
+) -> Routes:
+    (rows, count), more = logits.shape, int(gate is not None)
+    experts = logits.new_empty(rows, k + more, dtype=torch.int32)
+    length, width = Routes.tiles_shape(experts.numel(), count + more)
+    routes = Routes(
+        experts, logits.new_empty(experts.shape), experts.new_empty(length, width), experts.new_empty(length)
+    )
+    strides = logits.stride(0), 0 if gate is None else gate.stride(0)
+    blocks = triton.next_power_of_2(count), triton.next_power_of_2(k + more)
+    _route[(rows,)](logits, bias, gate, *routes[:2], *strides, count, k, normalise, gain, *blocks, num_warps=1)
+    _sort_choices[(count + more,)](experts, *routes[2:], experts.numel(), width, 512)
     return routes
 
 

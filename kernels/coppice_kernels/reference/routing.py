@@ -1,22 +1,30 @@
 """Choosing experts, and adding up what they give."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..layouts import Routes
 
 
-def route(logits: Tensor, bias: Tensor | None, k: int, normalise: bool, gain: float) -> Routes:
+def route(
+    logits: Tensor, bias: Tensor | None, k: int, normalise: bool, gain: float, gate: Tensor | None = None
+) -> Routes:
     """Each row's k experts, from float32 logits [R, experts].
 
-    Scores are a softmax or, with a bias, sigmoids; the bias affects the choice and not the weights.
+    Scores are a softmax or, with a bias, sigmoids; the bias affects the choice and not the weights. With a `gate`
+    [R], each row has one more choice: an expert after all the others, whose weight is the gate's sigmoid.
     """
     scores = logits.softmax(1) if bias is None else logits.sigmoid()
     experts = (scores if bias is None else scores + bias).topk(k).indices
     weights = scores.gather(1, experts)
     if normalise:
         weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
-    return Routes(experts.int(), weights * gain, *_in_tiles(experts.flatten(), logits.shape[1]))
+    weights, count = weights * gain, logits.shape[1]
+    if gate is not None:
+        experts = F.pad(experts, (0, 1), value=count)
+        weights, count = torch.cat([weights, gate.sigmoid()[:, None]], dim=1), count + 1
+    return Routes(experts.int(), weights, *_in_tiles(experts.flatten(), count))
 
 
 def _in_tiles(experts: Tensor, count: int) -> tuple[Tensor, Tensor]:

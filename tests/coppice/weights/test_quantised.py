@@ -77,6 +77,7 @@ CASES = [
     ("moe-hybrid", "fp8"),
     ("moe-hybrid", "gptq"),
     ("moe-hybrid", "awq"),
+    ("moe-hybrid", "routed-only"),
     ("kimi", "compressed-tensors"),
     ("next-hybrid", "compressed-tensors"),
     ("next-hybrid", "auto-round-gates"),
@@ -102,6 +103,29 @@ def test_logits_are_those_of_the_dequantised_model(models, case):
     with torch.no_grad():
         wanted = model.oracle(torch.tensor([PROMPT + truth])).logits[0, len(PROMPT) : -1]
     torch.testing.assert_close(logits, wanted, atol=1e-3, rtol=0)
+
+
+def test_a_shared_expert_joins_the_others_only_in_their_format(tiny, tmp_path):
+    """Qwen's own int4 release leaves it unquantised."""
+    source = tiny("moe-hybrid")
+    alike, apart = (quantised(source, recipe, tmp_path / recipe) for recipe in ("awq", "routed-only"))
+    for model, count in ((source, 7), (alike, 7), (apart, 6)):
+        mlp = Workers.load(resolve(model.config(speculation="off"))).target.model.stack.layers[0].mlp
+        assert (mlp.count, mlp.shared is None) == (count, count == 7)
+
+
+def test_random_weights_send_each_token_to_experts_of_its_own(tiny):
+    """Or a benchmark on them would read too few."""
+    wide = {"hidden_size": 512, "num_experts": 32, "linear_value_head_dim": 128, "num_experts_per_tok": 1}
+    config = tiny("moe-hybrid").config(speculation="off", drafter=None, load_format="dummy", hf_overrides=wide)
+    workers, reached = Workers.load(resolve(config), CPU), []
+    last = workers.target.model.stack.layers[-1].mlp
+    last.register_forward_pre_hook(lambda module, inputs: reached.append(module.choose(*inputs)[0].experts[:, 0]))
+    engine = Engine(config, _executor=LocalExecutor(workers))
+    for start in (0, 16):
+        list(generate(engine, [[*range(start, start + 16), *range(40, 72)]], SamplingParams(max_tokens=1)))
+    first, second = (experts[-32:] for experts in reached[-2:])
+    assert len(first.unique()) > 14 and (first == second).sum() > 28
 
 
 def rank_main(configs, rank, meeting_file):
