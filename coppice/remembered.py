@@ -41,8 +41,11 @@ def remember(topic: str, depends_on: Any, result: Any) -> None:
     file.parent.mkdir(parents=True, exist_ok=True)
     stored = {"format_version": _FORMAT_VERSION, "depends_on": depends_on, "result": result}
     unfinished = file.with_suffix(f".{os.getpid()}")
-    unfinished.write_text(json.dumps(stored | {"checksum": _digest([depends_on, result])}))
-    unfinished.replace(file)
+    try:
+        unfinished.write_text(json.dumps(stored | {"checksum": _digest([depends_on, result])}))
+        unfinished.replace(file)
+    finally:
+        unfinished.unlink(missing_ok=True)
 
 
 def remembered(topic: str, depends_on: Any, find: Callable[[], Any]) -> Any:

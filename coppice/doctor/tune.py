@@ -18,7 +18,6 @@ from coppice_kernels.packing import MOST_FEW_ROWS
 from ..bench.forced import LoneRank
 from ..bench.stand_in import beside_a_stand_in
 from ..devices import spare_memory
-from ..errors import ConfigError
 from ..link.member import OUR_WAYS
 from ..models.shards import Ranks
 from ..pair import Pair
@@ -108,10 +107,7 @@ def tune_card(pair: Pair, device: torch.device, threads: int, deadline: float) -
     """Any worker may be placed on any card. They load in turn, since they need not fit one together."""
     card = card_name(device)
     use_stored_tilings(card)
-    try:
-        file = store_tilings(card)
-    except OSError as error:
-        raise ConfigError(f"the tilings cannot be stored: {error}; set XDG_CACHE_HOME, for the server too") from None
+    file = store_tilings(card)  # so that a folder that cannot be written costs no time
     parts = {}
     if pair.config.exact:
         yield Finding("ok", "tune", "with exact, the target's tilings fix its order of sums, so they are left alone")

@@ -12,6 +12,7 @@ import torch
 import coppice_kernels
 from coppice_kernels import tuning
 
+from ..errors import ConfigError
 from ..remembered import file_of, recall, remember
 
 _TOPIC = "tilings"
@@ -46,5 +47,8 @@ def use_stored_tilings(card: str) -> None:
 
 def store_tilings(card: str) -> Path:
     build = kernel_build(card)
-    remember(_TOPIC, build, tuning.winners)
+    try:
+        remember(_TOPIC, build, tuning.winners)
+    except OSError as error:
+        raise ConfigError(f"the tilings cannot be stored: {error}; set XDG_CACHE_HOME, for the server too") from None
     return file_of(_TOPIC, build)
