@@ -44,7 +44,9 @@ class TrainConfig(Settings):
         one_of("none", "parent", "copy", "full", "weaver"),
         "it sees the parent token, copies too, noise too, or all ancestors; by default the drafter's own, or full",
     )
-    head_rank: int | None = setting(None, whole(8), "the head's width; by default that of the drafter's own, or 384")
+    head_rank: int | None = setting(
+        None, whole(8), "the head's width; by default that of the drafter's own, or 384, or 768 for weaver"
+    )
     temperatures: tuple[float, ...] = setting((0.0, 0.7), _TEMPERATURES, "each prompt is answered once at each")
     max_tokens: int = setting(256, whole(2), "in each answer")
     max_model_len: int | None = setting(

@@ -8,6 +8,8 @@ from ..models.spec import TargetSpec
 from ..models.weaver_spec import WeaverSpec
 from .config import TrainConfig
 
+_WEAVER_WIDTH = 768
+
 
 def even_taps(layers: int, count: int) -> list[int]:
     """From layer 1 to the third from last, as the released drafters have. In a shallow target some repeat."""
@@ -61,7 +63,7 @@ def head_fields(kind: str, rank: int) -> dict[str, Any]:
 
 
 def weaver_spec(config: TrainConfig, drafter: DrafterSpec) -> WeaverSpec:
-    width = config.head_rank or own_head().rank
+    width = config.head_rank or _WEAVER_WIDTH
     return WeaverSpec(
         hidden_size=drafter.stack.hidden_size,
         width=width,

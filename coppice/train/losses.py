@@ -38,7 +38,7 @@ def output_losses(
 
 
 @torch.no_grad()
-def expected_rows(last_states: Tensor, output: Tensor, temperature: float = 1.0) -> Tensor:
+def expected_rows(last_states: Tensor, output: Tensor, temperature: float) -> Tensor:
     """For each of the target's last hidden states [R, H]: the mean row of `output` under the target's distribution."""
     chunks = last_states.split(max(_LOGITS_AT_ONCE // len(output), 1))
     with torch.autocast(output.device.type, enabled=False):  # it would keep the probabilities in float32

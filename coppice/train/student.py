@@ -33,6 +33,9 @@ from .recording import Recording
 _CONTEXT_ROWS_AT_ONCE = 8192
 _MOST_ACTIVATION_BYTES = 2**32  # of the answers whose blocks go through the drafter together
 _SCALING_TOKENS = 8192
+_DISTILLED_TEMPERATURE = 0.6  # of the target's distribution, as a Weaver head learns it
+_SURE_NODE = -2.5  # a path of this log-probability is surely in a tree
+_UNREACHED_WEIGHT = 0.1
 _FRESH_RATE = 3e-3
 _TUNING_RATE = 1e-4  # for weights that have been trained already
 
@@ -47,6 +50,12 @@ def inherits_head(config: TrainConfig, given: DrafterSpec, spec: DrafterSpec) ->
     if spec.own_weaver:
         return given.weaver is not None and config.head_rank in (None, given.weaver.width)
     return spec.head is not None and spec.head == given.head
+
+
+def _weights_by_reach(losses: Tensor) -> Tensor:
+    """A token counts as far as a tree would hold its parent, by the head's own `losses` [B, depths] along the path."""
+    parents = losses - losses.cumsum(1)
+    return _UNREACHED_WEIGHT + ((parents - _SURE_NODE) / 2).exp().clamp(max=1)
 
 
 class Student:
@@ -183,20 +192,17 @@ class Student:
             if self.head and evidence:
                 questions, truths, reached = examples(hidden, evidence, blocks.history.anchors, blocks.labels)
                 each, guesses = self.head.losses(self._vocabulary, questions, truths)
-                head_losses = each * reached
+                head_losses = each * reached * weights.sqrt()
             elif self.weaver:
                 corrected = hidden + self._corrections(self.weaver, hidden, last_states, blocks)
                 each, guesses = output_losses(corrected, self._output, blocks.labels)
-                expected = self._expected_rows(last_states, blocks)
-                head_losses = distilled(each, corrected, self._output, blocks.labels, expected)
-            head_loss = (head_losses * weights.sqrt()).sum() / total_weight
+                expected = expected_rows(last_states[blocks.predicting_rows], self._output, _DISTILLED_TEMPERATURE)
+                head_losses = distilled(each, corrected, self._output, blocks.labels, expected[blocks.predicted_by])
+                head_losses = head_losses * (blocks.labels >= 0) * _weights_by_reach(each.detach())
+            head_loss = head_losses.sum() / total_weight
         if torch.is_grad_enabled():
             (loss + head_loss).backward()
         return torch.stack([loss, head_loss, (guesses == blocks.labels).cumprod(1).sum().float()]).detach()
-
-    def _expected_rows(self, last_states: Tensor, blocks: Blocks, temperature: float = 1.0) -> Tensor:
-        """For each label, from the target's state before it. Blocks overlap, so many have the same."""
-        return expected_rows(last_states[blocks.predicting_rows], self._output, temperature)[blocks.predicted_by]
 
     def _corrections(self, weaver: Weaver, hidden: Tensor, last_states: Tensor, blocks: Blocks) -> Tensor:
         """Along each block's true path. `last_states` are the target's, for every row of the features."""

@@ -81,9 +81,9 @@ def main() -> None:
     parser.add_argument("--conversations", type=int, default=64, help="to train on")
     parser.add_argument("--unseen", type=int, default=20, help="conversations to evaluate on")
     parser.add_argument("--lengths", nargs=2, type=int, default=[4096, 7000], help="of the conversations' last prompts")
-    parser.add_argument("--batch-size", type=int, default=TrainConfig.batch_size)
+    parser.add_argument("--batch-size", type=int, default=16)
     parser.add_argument("--learning-rate", type=float, help="by default that of `coppice train`")
-    flags, config = parser.parse_for_training(steps=300, max_num_seqs=12, max_num_batched_tokens=8192)
+    flags, config = parser.parse_for_training(steps=120, max_num_seqs=12, max_num_batched_tokens=8192)
     sampling = SamplingParams(max_tokens=flags.max_tokens, seed=0)
     with working_folder(flags.folder) as folder:
         if not (folder / "log.jsonl").exists():

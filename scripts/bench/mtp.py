@@ -186,7 +186,7 @@ def tokens_per_round(name: str, pair: Pair, answers: list[Answered]) -> float:
 
 def main() -> None:
     flags, config = Parser(__doc__).parse_for_training(
-        steps=1500, each=24, max_num_seqs=12, max_model_len=8192, max_num_batched_tokens=8192
+        steps=600, each=24, max_num_seqs=12, max_model_len=8192, max_num_batched_tokens=8192
     )
     chance = random.Random(0)
     with working_folder(flags.folder) as folder:

@@ -16,12 +16,12 @@ def test_losses_and_gradients_are_those_of_a_cross_entropy(monkeypatch, distils)
     output, weights = torch.randn(50, 8, device=DEVICE), torch.rand(40, 3, device=DEVICE)
     labels = torch.randint(50, (40, 3), device=DEVICE)
     logits = hidden.requires_grad_() @ output.T
-    truth = (last_states @ output.T).softmax(2).mT if distils else labels
+    truth = (last_states @ output.T / 0.6).softmax(2).mT if distils else labels
     wanted = F.cross_entropy(logits.mT, truth, reduction="none")
 
     found, likeliest = losses.output_losses(hidden, output, labels)
     if distils:
-        expected = losses.expected_rows(last_states.flatten(0, 1), output).view_as(hidden)
+        expected = losses.expected_rows(last_states.flatten(0, 1), output, 0.6).view_as(hidden)
         found = losses.distilled(found, hidden, output, labels, expected)
     assert torch.equal(likeliest, logits.argmax(2))
     gradients = [torch.autograd.grad((each * weights).sum(), hidden) for each in (found, wanted)]
