@@ -14,6 +14,7 @@ import torch
 from coppice_kernels.layouts import PAGE_SIZE, PLACE, pages_for
 
 from ..devices import upload_together
+from ..errors import ConfigError
 from ..request import SamplingParams
 from ..steps.plan import Admission, NewPages, Span, StepPlan
 from ..workers.base import Features
@@ -61,6 +62,8 @@ def _admit(drafter: DrafterWorker, readings: Sequence[Reading]) -> Features:
     for slot, reading in enumerate(readings):
         (admission,), (span,) = reading.plan.admissions, reading.plan.spans
         pages = range(first_page, first_page + pages_for(len(reading.text)))
+        if pages.stop > len(drafter.texts.by_page()):
+            raise ConfigError(f"the cache has no room for {len(readings)} of these texts at once; lower max_num_seqs")
         new_pages = NewPages(slot, 0, list(pages))
         drafter.step(StepPlan((span._replace(slot=slot),), (admission._replace(slot=slot),), (new_pages,)))
         features.append(reading.features.clone())
