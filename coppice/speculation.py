@@ -17,7 +17,7 @@ class Method(NamedTuple):
     auto_nodes: tuple[int, ...]  # the tree sizes that `tree_nodes: auto` picks from
     dflash: bool = False  # drafts come from a drafter with a checkpoint of its own
     mtp: bool = False  # or from the target's own MTP head
-    mtp_helps: bool = False  # that head scores a DFlash drafter's candidates again
+    mtp_helps: bool = False  # that head drafts the first depths together with a DFlash drafter
     copies_alone: bool = False  # or only from the request's own text
     branches: bool = False  # a node may have several children
 
@@ -82,8 +82,6 @@ def obstacle_to_learning(config: EngineConfig, target: TargetSpec, drafter: Draf
         return "learn is false (to serve a learnt head as it is, give its folder as drafter)"
     if drafter is None or not (method_of(config).dflash and method_of(config).branches):
         return f"speculation is {config.speculation} and not tree"
-    if drafter.weaver and method_of(config).mtp_helps:
-        return "speculation is both, and the drafter has a Weaver head"
     if drafter.head and drafter.head.kind != "parent":
         return "the drafter has a DFlash2 or DSpark head"
     if drafter.draft_vocab_size != target.stack.vocab_size:

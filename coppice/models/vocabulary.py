@@ -143,6 +143,18 @@ class Vocabulary(nn.Module):
         picked = F.embedding(tokens, rows)
         return picked if scales is None else (picked * scales[tokens, None]).to(self.embedding.dtype)
 
+    def first_logits(self, ops: Ops, hidden: Tensor, count: int) -> Tensor:
+        """Roughly, for the first tokens, which in a BPE vocabulary are the commonest. `count` is a multiple of TILE."""
+        if not isinstance(self.head, CheapHead):
+            return ops.dense_product(hidden, self._outputs[:count], torch.float32)
+        whole = self.head.rough.packed
+        assert whole.scales is not None
+        strips = count // TILE
+        first = whole._replace(
+            outputs=min(count, whole.outputs), words=whole.words[:strips], scales=whole.scales[:strips]
+        )
+        return ops.packed_product(hidden, first, torch.float32)
+
     def embed(self, tokens: Tensor) -> Tensor:
         if self._on_host is not None:
             return ops_for(tokens.device).gather_rows(self._on_host, tokens)

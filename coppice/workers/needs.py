@@ -108,8 +108,14 @@ def target_step_bytes(pair: Pair, device: torch.device, dtype: torch.dtype, shap
     return StepBytes(graphs, eager, kept)
 
 
-def drafter_step_bytes(pair: Pair, dtype: torch.dtype, *, round_rows: int, absorbed_rows: list[int]) -> StepBytes:
-    """`absorbed_rows` are the sizes of the graphs that absorb features."""
+def drafter_step_bytes(
+    pair: Pair, dtype: torch.dtype, *, round_rows: int, absorbed_rows: list[int], added: int, embeds: bool
+) -> StepBytes:
+    """`absorbed_rows` are the sizes of the graphs that absorb features. Later sources have `added` to a draft's bytes.
+
+    Our own head `embeds` its candidates, unless it has a table.
+    Graphs that draft and those that absorb work in memory of their own, and are captured one kind after the other.
+    """
     assert pair.drafter
     spec = pair.drafter.stack
     attention = spec.attention
@@ -120,20 +126,21 @@ def drafter_step_bytes(pair: Pair, dtype: torch.dtype, *, round_rows: int, absor
         return rows * ((2 * spec.hidden_size + kv) * dtype.itemsize + spec.hidden_size * _FLOAT) + _WORKSPACE_BYTES
 
     rows = pair.capacity.step_tokens + round_rows
-    unpacked_projection = _feature_bytes(pair, dtype, spec.hidden_size)
+    unpacked_projection = max(len(pair.drafter.taps), 2) * spec.hidden_size**2 * dtype.itemsize  # MTP's joins two
     eager = _feature_bytes(pair, dtype, rows) + absorbing(rows) + unpacked_projection
 
-    graphs = absorbing(max(absorbed_rows)) + _feature_bytes(pair, dtype, max(absorbed_rows))  # they share one input
-    graphs += _layer_bytes(spec, dtype, round_rows) + _PARTS_BYTES + _WORKSPACE_BYTES
+    absorbs = absorbing(max(absorbed_rows)) + _feature_bytes(pair, dtype, max(absorbed_rows))  # they share one input
+    drafts = _layer_bytes(spec, dtype, round_rows) + _PARTS_BYTES + _WORKSPACE_BYTES
     logits = round_rows * pair.drafter.draft_vocab_size * _FLOAT
     head = pair.speculation.learned_head or pair.drafter.head
-    scoring = _head_bytes(pair, head, dtype, round_rows) if head and head.kind == "parent" else 0
-    return StepBytes(graphs + max(logits, scoring), eager)
+    scoring = _head_bytes(pair, head, dtype, round_rows, embeds) if head and head.kind == "parent" else 0
+    drafts += max(logits, scoring) + added
+    return StepBytes(max(absorbs, drafts), eager, kept=min(absorbs, drafts))
 
 
-def _head_bytes(pair: Pair, head: HeadSpec, dtype: torch.dtype, rows: int) -> int:
-    """For each candidate: its embedding twice, its query, and its row of the cheap head in three types."""
-    return rows * head.candidates * pair.target.stack.hidden_size * (4 * dtype.itemsize + _FLOAT + 1)
+def _head_bytes(pair: Pair, head: HeadSpec, dtype: torch.dtype, rows: int, embeds: bool = True) -> int:
+    """For each candidate: its query, its row of the cheap head in three types, and perhaps its embedding twice."""
+    return rows * head.candidates * pair.target.stack.hidden_size * ((2 + 2 * embeds) * dtype.itemsize + _FLOAT + 1)
 
 
 def learner_bytes(pair: Pair, head: torch.nn.Module, dtype: torch.dtype) -> tuple[int, int]:

@@ -138,6 +138,19 @@ class OFFER:
     FIELDS = 3
 
 
+class MIXTURE:
+    """mixture [..., FIELDS] float32: how a drafter's opinion of a node's children is mixed with an MTP head's."""
+
+    DRAFTER = 0  # the weight of its log-probabilities
+    HEAD = 1
+    TRUST = 2  # how often the drafter's first child is true, as a share of how often it expects that
+    FIELDS = 3
+    WEIGHTS = slice(DRAFTER, HEAD + 1)
+    UNLISTED_GAP = 1.0  # how far a token that the drafter did not list is taken to lie under all that it did
+    LEAST_OPINION = -20.0  # under a node's best child
+    STEEPEST = 4.0  # of what one token teaches a weight
+
+
 class TALLY:
     """tally [KINDS, FIELDS]: how copied tokens have fared. A kind is `match * OPINIONS + opinion`.
 

@@ -192,6 +192,20 @@ class Ops(Protocol):
         self, tree: Tensor, slots: Tensor, cursor: Tensor, max_depth: int, conv_width: int, shifts: Tensor | None = None
     ) -> TreeRows: ...
 
+    # mixing.py
+    def mix_children(
+        self,
+        hidden: Tensor,
+        proposed: Tensor,
+        states: Tensor,
+        depths: Tensor,
+        drafted: Choices,
+        first_by_depth: int,
+        mixture: Tensor,
+        rows: Tensor,
+        scales: Tensor | None,
+    ) -> tuple[Choices, Tensor]: ...
+
     # waves.py
     def list_children(self, choices: Choices, logits: Tensor, candidates: Tensor, tree: Tensor) -> None: ...
     def score_candidates(

@@ -123,6 +123,10 @@ def launch_other_models_kernels() -> None:
     candidates, tree = empty(16, 15, 512).int(), empty(16, TREE.FIELDS, 64).int()
     for head in ((empty(248320, 5120), None), (empty(248320, 5120, dtype=torch.int8), empty(248320).float())):
         logits = fused.score_candidates(empty(16, 64, 5120), empty(16, 15, 5120), integers, candidates, *head)
+        drafted, nodes = empty(16, 90, 48), empty(16, 6).int()
+        drafted_choices = Choices(drafted.float(), drafted.int(), drafted.int())
+        proposed, mixture = empty(16, 6, 16).int(), empty(16, 3, 3).float()
+        fused.mix_children(empty(16, 6, 5120), proposed, nodes, nodes, drafted_choices, 75, mixture, *head)
     states = empty(16, 64 + 15, 32)
     fused.list_children(Choices(states.float(), states.int(), states.int()), logits, candidates, tree)
     fused.cross_entropy(empty(16, 248320), empty(16).int(), empty(16).float())

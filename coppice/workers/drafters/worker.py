@@ -109,8 +109,15 @@ class DrafterWorker(Worker):
     def step_bytes(self) -> StepBytes:
         if self.pair.speculation.method.copies_alone:
             return StepBytes(graphs=_COPYING_BYTES, eager=0)
-        steps = drafter_step_bytes(self.pair, self.dtype, round_rows=self.round_rows, absorbed_rows=self._absorbed_rows)
-        return steps._replace(graphs=steps.graphs + sum(source.working_bytes() for source in self.sources))
+        added = sum(source.working_bytes() for source in self.sources)
+        return drafter_step_bytes(
+            self.pair,
+            self.dtype,
+            round_rows=self.round_rows,
+            absorbed_rows=self._absorbed_rows,
+            added=added,
+            embeds=not self.vocabulary.is_on_host,
+        )
 
     def make_cache(self, size: CacheSize, device: torch.device) -> Cache:
         return self.sources[0].make_cache(size, device)
@@ -130,6 +137,7 @@ class DrafterWorker(Worker):
             source.allocate(size)
         self.use_cache(self.sources[0].cache, size)
         self.capture(self.in_use)
+        self.release_cached()
         features = self.integers(max(self._absorbed_rows), self.feature_width, fill=NOWHERE)
         for rows in reversed(self._absorbed_rows):
             self._absorbs.capture(features[:rows])

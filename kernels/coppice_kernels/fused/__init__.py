@@ -15,6 +15,7 @@ from .gather import gather_rows
 from .kv import commit_kv, rotate_store
 from .latent import latent_attention
 from .loss import cross_entropy
+from .mixing import mix_children
 from .pointwise import add_norm, gated_norm, silu_mul
 from .prefill_attention import prefill_attention
 from .products import gains_from_unpacked, packed_exchange, packed_product, packed_silu_mul
@@ -54,6 +55,7 @@ __all__ = [
     "latent_attention",
     "lay_out_tree",
     "list_children",
+    "mix_children",
     "packed_exchange",
     "packed_product",
     "packed_silu_mul",

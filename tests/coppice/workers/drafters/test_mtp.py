@@ -14,7 +14,7 @@ from coppice.steps.plan import Admission, StepPlan
 from coppice.weights.sources import RandomWeights
 from coppice.workers.drafters.sources import mtp_help
 from coppice.workers.group import Workers
-from tests.checkpoints import greedy, random_prompt
+from tests.checkpoints import ROOT, greedy, random_prompt
 from tests.conversations import ask
 from tests.drafts import KNOWN_PROMPTS, begun, best_first, paths_of, trained, with_mtp_head
 from tests.oracle import OracleWorkers
@@ -111,31 +111,35 @@ def with_help(model, **settings):
     return Engine(config, _executor=LocalExecutor(workers)), workers.drafter
 
 
-def test_beside_a_drafter_it_scores_that_one_s_candidates_by_their_weights(with_mtp):
+def test_beside_a_drafter_it_adds_common_tokens_and_scores_all_by_their_weights(with_mtp, monkeypatch):
+    monkeypatch.setattr(mtp_help, "_COMMON_TOKENS", 64)
     model, scores = with_mtp
     engine, drafter = with_help(model)
     turn = ask(engine, prompt := random_prompt(70), 9)
     assert turn.answer == greedy(model.oracle, prompt, 9)
     helper, draft = drafter.sources[1], begun(drafter, [int(drafter.cursor[:, 0].argmax())], 16)
     helper.admit([Admission(slot, SamplingParams(), 0, frozenset(), 1) for slot in range(2)])
-    helper.mixture[:3] = torch.tensor([[0.0, 1.0], [0.3, 0.6], [0.9, 0.2]])
-    theirs = draft.stages[0]
+    helper.mixture[0] = torch.tensor([[0.0, 1.0, 0.4], [0.3, 0.6, 0.5], [0.9, 0.2, 0.6]])
+    theirs, run = draft.stages[0], helper._nodes
+    mixed = [table[0].cpu() for table in helper.choices(draft)]
+    torch.testing.assert_close(mixed[0][run:, :32], theirs.scores[0].cpu() + math.log(0.5))
     paths = {0: ()}
-    for state, (own, ids, below) in enumerate(zip(*(t[0, :9].cpu() for t in helper.choices(draft)), strict=True)):
+    for state, (own, ids, below) in enumerate(zip(*(table[:run] for table in mixed), strict=True)):
         path = paths[state]
-        alone, candidates = theirs.scores[0, len(path)].cpu(), theirs.ids[0, len(path)].cpu()
-        opinions = torch.stack([alone, scores(prompt + turn.answer, path)[candidates]]).log_softmax(1).clamp(min=-20)
-        wanted = ((helper.mixture[len(path)].cpu() @ opinions).log_softmax(0) + alone.logsumexp(0)).sort(
-            descending=True
-        )
-        torch.testing.assert_close(own, wanted.values, atol=5e-3, rtol=0)
-        assert ids[:4].tolist() == candidates[wanted.indices[:4]].tolist()
-        assert all(next < 9 or next == 9 + len(path) + 1 for next in below.tolist())
+        heads = scores(prompt + turn.answer, path)
+        listed = dict(zip(theirs.ids[0, len(path)].tolist(), theirs.scores[0, len(path)].tolist(), strict=True))
+        drafters = dict.fromkeys(heads[:64].topk(16).indices.tolist(), min(listed.values()) - 1) | listed
+        opinions = torch.stack([torch.tensor([*drafters.values()]), heads[[*drafters]]])
+        opinions = (opinions - opinions.amax(1, keepdim=True)).clamp(min=-20)
+        wanted = (helper.mixture[0, len(path), :2].cpu() @ opinions).log_softmax(0).sort(descending=True)
+        torch.testing.assert_close(own[own.isfinite()], wanted.values, atol=5e-3, rtol=0)
+        assert len(drafters) > 32 and ids[:4].tolist() == [[*drafters][i] for i in wanted.indices[:4]]
+        assert all(next < run or next == run + len(path) + 1 for next in below.tolist())
         paths |= {next: (*path, token) for token, next in zip(ids.tolist(), below.tolist(), strict=True)}
 
 
 def test_it_helps_the_same_after_a_prefix_hit(with_mtp, monkeypatch):
-    monkeypatch.setattr(mtp_help, "_RATE", 0)
+    monkeypatch.setattr(mtp_help, "_RATES", (0.0, 0.0, 0.0))
     engine, _ = with_help(with_mtp[0], num_gpu_blocks_override=5, prefix_snapshots=2)
     first = ask(engine, random_prompt(120), 10)
     ask(engine, random_prompt(300, seed=1), 1)
@@ -145,7 +149,7 @@ def test_it_helps_the_same_after_a_prefix_hit(with_mtp, monkeypatch):
 
 
 def test_a_head_that_knows_nothing_loses_its_say_to_the_drafter(monkeypatch):
-    monkeypatch.setattr(mtp_help, "_RATE", 0.03)
+    monkeypatch.setattr(mtp_help, "_RATES", (0.03, 0.03, 0.04))
     config = trained(speculation="both")
     pair = resolve(replace(config, speculation="tree"))
     pair = WithRandomMtp(config, pair.target, pair.drafter)
@@ -153,8 +157,24 @@ def test_a_head_that_knows_nothing_loses_its_say_to_the_drafter(monkeypatch):
     workers.drafter.sources[-1].model.stack.norm.weight.mul_(3)
     engine = Engine(config, _executor=LocalExecutor(workers))
     list(generate(engine, KNOWN_PROMPTS * 4, SamplingParams(max_tokens=24), 4))
-    (drafters, heads), (unused, _) = workers.drafter.sources[-1].mixture[[0, 3]].tolist()
+    (drafters, heads, _), (unused, _, _) = workers.drafter.sources[-1].mixture[:2, 0].tolist()
     assert drafters > 0.65 and heads < 0.15 and unused == 0.5
+
+
+def test_a_drafter_that_is_sure_and_wrong_loses_its_say_and_its_trust(with_mtp, monkeypatch):
+    monkeypatch.setattr(mtp_help, "_RATES", (0.05, 0.05, 0.2))
+    engine, drafter = with_help(with_mtp[0])
+    drafter.sources[0].model.stack.norm.weight.mul_(8)
+    ask(engine, random_prompt(10), 40)
+    drafters, _, trust = drafter.sources[1].mixture[0, 0].tolist()
+    assert drafters < 0.25 and trust < 0.3
+
+
+def test_it_helps_weaver_and_the_learnt_head_that_stands_in_for_it(with_mtp):
+    model = with_mtp[0]
+    engine = model.engine(speculation="both", drafter_head=str(ROOT / "tests/data/weaver/learnt"), learn=True)
+    prompt = random_prompt(10)
+    assert ask(engine, prompt, 6).answer == greedy(model.oracle, prompt, 6)
 
 
 class DrawnOnCpu(RandomWeights):
