@@ -132,6 +132,8 @@ class Parser:
             self._say(opening + gap)
         self.thinking = False
         yield from reader.span(_LINE_BREAKS)
+        while (yield from reader.take(THINK, THINK_END)):  # SmolLM3 may open its answer with one, and never close it
+            yield from reader.span(_LINE_BREAKS)
         gap = ""
         if held:
             gap = yield from reader.span()

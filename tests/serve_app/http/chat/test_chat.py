@@ -53,6 +53,14 @@ def test_the_closing_tag_is_in_neither_reasoning_nor_content(chat):
     assert 0 < counted <= found.tokens - 2
 
 
+def test_stray_tags_between_reasoning_and_answer_are_dropped(chat):
+    for stray in ("\n<think>\n\n", "<think>\n\n</think>\n", "</think>"):
+        assert chat.answer(chat.thought(f"hmm</think>{stray}Yes"), runs=(1,))[::3] == ("Yes", "hmm")
+    for answer in ("<b>Yes", scripted.spelt("<think> is a tag")):
+        found = chat.answer(chat.thought(f"hmm</think>\n{answer}"), runs=(1,))
+        assert found.content == answer.replace(scripted.BREAK, "")
+
+
 @pytest.mark.parametrize("fields", [PLAIN, {"reasoning_effort": "none"}])
 def test_with_thinking_off_all_is_content(chat, fields):
     older = [*HELLO["messages"], {"role": "assistant", "content": "<think>\nold"}, *HELLO["messages"]]
