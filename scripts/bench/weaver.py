@@ -66,7 +66,7 @@ def tokens_per_round(config: EngineConfig, answers: dict[float, list[Answered]])
 
 
 def main() -> None:
-    flags, config = Parser(__doc__).parse_for_training(steps=1200, max_num_seqs=64, max_model_len=1024)
+    flags, config = Parser(__doc__).parse_for_training(steps=1500, max_num_seqs=64, max_model_len=1024)
     unseen = [prompt for path in flags.evaluate for prompt in prompts_of(path, config)[: flags.each]]
     samplings = [SamplingParams(max_tokens=flags.max_tokens, temperature=heat) for heat in TEMPERATURES]
     answers = {sampling.temperature: answer(config, unseen, sampling) for sampling in samplings}
