@@ -111,8 +111,8 @@ class Audit:
                 self._tokens.setdefault(source, deque(maxlen=_MEMORY)).append((before, after))
 
     def clear_loss(self, source: Source) -> float | None:
-        """The share of tokens that the source has lately cost, if that is beyond doubt."""
-        samples = self._tokens.get(source, ())
+        """The share of speed that the source has lately cost, with its price, if that is beyond doubt."""
+        samples = [(before, after / (1 + source.price)) for before, after in self._tokens.get(source, ())]
         count = len(samples)
         if count < _LEAST_SAMPLES:
             return None

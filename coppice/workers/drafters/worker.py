@@ -29,7 +29,7 @@ from .sources.source import Draft, Setting, Source
 from .sources.table import first_source, load_sources
 from .texts import Texts
 
-_ROUNDS_OF_REST = 20_000  # for a source that cost tokens, after which the traffic may be of another kind
+_ROUNDS_OF_REST = 20_000  # for a source that did not pay, after which the traffic may be of another kind
 _COPYING_BYTES = 2**24  # a few of the allocator's blocks, for a handful of integers for each node
 log = logging.getLogger(__name__)
 
@@ -192,7 +192,7 @@ class DrafterWorker(Worker):
         self._rounds += 1
         if self._rounds % Audit.ROUNDS_APART == 0 and self.device.type != "meta":
             self.audit.sample(self.ops, self.texts, self.pages, sources, plan.tree_slots, slots, drafted)
-            self._drop_what_costs_tokens()
+            self._drop_what_does_not_pay()
         return drafted.trees
 
     def rest(self, source: Source, rounds: float) -> None:
@@ -200,12 +200,12 @@ class DrafterWorker(Worker):
         self._resting[source] = self._rounds + rounds
         self.audit.forget(source)
 
-    def _drop_what_costs_tokens(self) -> None:
+    def _drop_what_does_not_pay(self) -> None:
         for source in self.in_use[1:]:
             if (loss := self.audit.clear_loss(source)) and self.pair.config.load_format != "dummy":
                 self.rest(source, _ROUNDS_OF_REST)
                 log.warning(
-                    "%s costs %.0f%% of the tokens of a round, so drafts go without it for the next %d rounds; "
+                    "%s costs %.0f%% of the speed, so drafts go without it for the next %d rounds; "
                     "the text is unaffected",
                     source.name,
                     100 * loss,

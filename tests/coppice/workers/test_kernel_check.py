@@ -65,6 +65,9 @@ def drafter_of(kind, model, folder, device="cpu"):
     elif kind == "weaver":
         config = model.config(drafter_head=str(ROOT / "tests/data/weaver/rotary"), tree_nodes=8)
         config = replace(config, tensor_parallel_size=2)  # its table is then in host memory
+    elif kind == "both":
+        config = with_mtp_head(model, folder / "mtp")[0].config(speculation="both", tree_nodes=8)
+        config = replace(config, drafter_quantization="int4")
     else:
         config = with_mtp_head(model, folder / "mtp")[0].config(speculation="mtp", drafter=None, tree_nodes=8)
     return load_drafter(resolve(replace(config, copy_drafts=True)), torch.device(device))
@@ -76,6 +79,7 @@ def drafter_of(kind, model, folder, device="cpu"):
         *(("own head", name, None) for name in ("packed_product", "top_k", "build_tree", "find_copy", "clues")),
         *(("own head", "rescore", 0), ("own head", "tally_copies", 0), ("own head", "add_copy_path", None)),
         *(("weaver", "score_candidates", None), ("weaver", "list_children", 0), ("mtp", "tree_attention", None)),
+        ("both", "mix_children", None),
     ],
 )
 def test_a_wrong_kernel_of_the_drafters_stops_the_start_too(hybrid, tmp_path, kind, name, written):
@@ -115,6 +119,8 @@ def test_the_real_kernels_pass(tiny, family, settings, some):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kind", "one"), [("own head", "rescore"), ("weaver", "list_children"), ("mtp", "top_k")])
+@pytest.mark.parametrize(
+    ("kind", "one"), [("own head", "rescore"), ("weaver", "list_children"), ("mtp", "top_k"), ("both", "mix_children")]
+)
 def test_the_drafters_real_kernels_pass(hybrid, tmp_path, kind, one):
     assert {one, "add_copy_path"} <= run_beside_twins(drafter_of(kind, hybrid, tmp_path, DEVICE), fused)

@@ -44,6 +44,8 @@ class MtpHelp(MtpSource):
         self._proposals = min(_PROPOSALS, setting.spec.stack.vocab_size)
         setting.vocabulary.keep_outputs()
         self._passes = min(_PASSES, setting.spec.depths)
+        # A pass takes about as long as one of the target's layers would with no other rank to share it.
+        self.price = self._passes * setting.pair.config.tensor_parallel_size / len(setting.pair.target.stack.layers)
         self._nodes = 1 + (self._passes - 1) * self.width(0)
         self._edges = torch.tensor(_LENGTHS, dtype=torch.int32, device=device)
         self._steps = torch.arange(1, self._passes + 1, dtype=torch.int32, device=device)

@@ -92,6 +92,7 @@ class Source(ABC):
     cache: Cache  # of the first, once allocated
     sees_parents = False
     sees_copies = False
+    price = 0.0  # the share that it adds to a round's time, where that is too much to ignore
     ranked = 0  # of a head: how many of each depth's best tokens it needs, and no more
 
     def __init__(self, setting: Setting) -> None:

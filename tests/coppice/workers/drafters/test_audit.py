@@ -6,6 +6,7 @@ from coppice import Engine, SamplingParams, generate
 from coppice.engine.executor import LocalExecutor
 from coppice.pair import resolve
 from coppice.workers.drafters import audit, worker
+from coppice.workers.drafters.sources import weaver
 from coppice.workers.group import Workers
 from tests.drafts import KNOWN_PROMPTS, noisy_weaver, trained
 
@@ -14,6 +15,8 @@ from tests.drafts import KNOWN_PROMPTS, noisy_weaver, trained
 def quick_verdicts(monkeypatch):
     monkeypatch.setattr(audit.Audit, "ROUNDS_APART", 1)
     monkeypatch.setattr(audit, "_LEAST_SAMPLES", 12)
+    for name in ("_SHARPNESS", "_GUESSED_SHARPNESS"):  # so that a head with no gain drafts as the drafter does
+        monkeypatch.setattr(weaver, name, 1.0)
 
 
 def engine_with_weaver(folder, gain):
@@ -37,6 +40,13 @@ def test_a_head_that_does_worse_than_ddtree_is_dropped_aloud_and_later_tried_aga
 
     drafter._rounds += 1000
     assert answers(engine) != plain and caplog.text.count("the Weaver head costs") == 2
+
+
+def test_a_source_that_gains_less_than_its_price_is_dropped(tmp_path, caplog):
+    engine, drafter = engine_with_weaver(tmp_path, gain=0)
+    drafter.sources[1].price = 0.25
+    answers(engine)
+    assert drafter.in_use == (drafter.sources[0],) and "the Weaver head costs 20% of the speed" in caplog.text
 
 
 def test_a_head_that_costs_nothing_stays(tmp_path):

@@ -121,6 +121,7 @@ def test_beside_a_drafter_it_adds_common_tokens_and_scores_all_by_their_weights(
     helper.admit([Admission(slot, SamplingParams(), 0, frozenset(), 1) for slot in range(2)])
     helper.mixture[0] = torch.tensor([[0.0, 1.0, 0.4], [0.3, 0.6, 0.5], [0.9, 0.2, 0.6]])
     theirs, run = draft.stages[0], helper._nodes
+    assert helper.price == 3 / model.oracle.config.num_hidden_layers
     mixed = [table[0].cpu() for table in helper.choices(draft)]
     torch.testing.assert_close(mixed[0][run:, :32], theirs.scores[0].cpu() + math.log(0.5))
     paths = {0: ()}
