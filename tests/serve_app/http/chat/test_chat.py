@@ -56,7 +56,8 @@ def test_the_closing_tag_is_in_neither_reasoning_nor_content(chat):
 def test_stray_tags_between_reasoning_and_answer_are_dropped(chat):
     for stray in ("\n<think>\n\n", "<think>\n\n</think>\n", "</think>"):
         assert chat.answer(chat.thought(f"hmm</think>{stray}Yes"), runs=(1,))[::3] == ("Yes", "hmm")
-    for answer in ("<b>Yes", scripted.spelt("<think> is a tag")):
+    can_quote = chat.script.tokenizer.added_id("<think>") is not None  # with no token, the text itself is the tag
+    for answer in ["<b>Yes"] + [scripted.spelt("<think> is a tag")] * can_quote:
         found = chat.answer(chat.thought(f"hmm</think>\n{answer}"), runs=(1,))
         assert found.content == answer.replace(scripted.BREAK, "")
 
