@@ -166,8 +166,8 @@ def tuned_tiling(rule: Tiling, x: Tensor, weight: Packed, ending: str) -> Tiling
         return rule
 
     def likely(tiling: Tiling) -> list[Tiling]:
-        adding_up = {"parts": tiling.parts, "together": tiling.together}
-        usual = (one._replace(**adding_up) for one in _usual_tilings(len(x), weight, hardware(x.device)))
+        usual = _usual_tilings(len(x), weight, hardware(x.device))
+        usual = (one._replace(parts=tiling.parts, together=tiling.together) for one in usual)
         return [one for one in (*usual, *_neighbours(tiling)) if _is_plausible(one, weight)]
 
     variant = f"{weight.format}/{weight.scale_entries} product of {x.dtype}, {ending}"
