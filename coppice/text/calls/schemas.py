@@ -45,7 +45,8 @@ def _patterns_of(pattern: str) -> list[str]:
     """Patterns that a string must all match, with the look-aheads that `pattern` starts with as ones of their own."""
     if not pattern.startswith("^(?="):
         return [pattern]
-    conditions, start, depth = [], 1, 0
+    conditions: list[str] = []
+    start, depth = 1, 0
     for part in _PATTERN_PART.finditer(pattern, start):
         depth += (part[0] == "(") - (part[0] == ")")
         if depth == 0 and (part[0] == "|" or len(conditions) > _MOST_LOOK_AHEADS):
