@@ -94,10 +94,13 @@ def _tune_worker(rehearsal: Rehearsal, who: str, threads: int, deadline: float) 
             yield Finding("warning", "tune", f"{text}. Another run reuses what this one compiled, and gets further")
             return
         job.settings[0]()
-        cases, changed, before, after = tuner.improve(job.make_step(), job.settings)
+        cases, changed, before, after, was_steady = tuner.improve(job.make_step(), job.settings)
         if changed:
             store_tilings(card_name(rehearsal.device))
-        if cases:
+        if not was_steady:
+            text = "its times varied, so its tilings stay; end any other program on the card, and tune again"
+            yield Finding("warning", "tune", f"{who}, {job.name}: {text}")
+        elif cases:
             now = f"{after * 1e3:.2f} with {changed} of {cases} tilings changed" if changed else "none is faster"
             hurried = "" if tuner.has_time else ", in the time that was left"
             yield Finding("ok", "tune", f"{who}, {job.name}: {before * 1e3:.2f} ms; {now}{hurried}")

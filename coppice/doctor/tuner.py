@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
+from statistics import median
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +24,7 @@ _REPEATS = 5
 _OTHER_BYTES = 2**29  # reading them empties any L2 cache, and gives the host time to queue what is timed
 _LEAST_GAIN = 1.02  # a smaller one may be noise
 _NOISE = 1.002  # of a whole step's time
+_STEADY = 1.1  # the most that a usual lap may take over the best, on a card that nothing else is using
 _TOLERANCE = 0.01  # between two tilings, which differ only in the order of their sums
 log = logging.getLogger(__name__)
 
@@ -35,6 +37,7 @@ class Clock:
         self._other_data = torch.zeros(_OTHER_BYTES // 4 if device.type == "cuda" else 0, device=device)
         self._memory = Graphs(self._other_data.sum, device)
         self._memory.capture()
+        self.was_steady = True  # in the latest timing
 
     def captured(self, work: Callable[[], object]) -> Callable[[], None]:
         """With the tilings that are in use now."""
@@ -55,7 +58,9 @@ class Clock:
             graph()
             laps.append(stop())
         times = [lap() for lap in laps[len(graphs) :]]  # a graph's first replay also uploads it
-        return [min(times[number :: len(graphs)]) for number in range(len(graphs))]
+        by_graph = [times[number :: len(graphs)] for number in range(len(graphs))]
+        self.was_steady = all(median(own) < _STEADY * min(own) for own in by_graph)
+        return [min(own) for own in by_graph]
 
 
 @dataclass
@@ -78,6 +83,7 @@ class Outcome(NamedTuple):
     changed: int
     seconds_before: float
     seconds_after: float
+    was_steady: bool = True  # if not, the times prove nothing, and no tiling is changed
 
 
 class Tuner:
@@ -178,12 +184,13 @@ class Tuner:
         finally:
             tuning.winners = earlier
         times = self.clock.seconds(graphs)
-        is_faster = times[-1] < times[0]
+        is_faster, is_steady = times[-1] < times[0], self.clock.was_steady
         for setting in settings[1:] if is_faster else ():
             setting()
             before, after = self.clock.seconds(graphs)
             is_faster &= after < _NOISE * before
-        if not is_faster:
-            return Outcome(len(contests), 0, times[0], times[0])
+            is_steady &= self.clock.was_steady
+        if not (is_faster and is_steady):
+            return Outcome(len(contests), 0, times[0], times[0], is_steady)
         tuning.winners = earlier | found
         return Outcome(len(contests), len(found), times[0], times[-1])

@@ -1,6 +1,7 @@
 """`coppice doctor --tune`. A made-up kernel says how long each of its tilings takes, so nothing here is timed."""
 
 import math
+from functools import partial
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -30,6 +31,7 @@ class Card:
     def __init__(self, *kinds):
         self.kinds = kinds
         self.is_short = False
+        self.was_steady = True
         self.launched = []
 
     def packed_product(self, x, weight, dtype=None):
@@ -90,8 +92,9 @@ def test_a_winner_must_also_agree_with_its_twin(pair, monkeypatch):
     assert not finder.improve(rehearsal.round(1, 4), [lambda: None]).changed
 
 
-def findings(pair, monkeypatch, deadline=math.inf):
+def findings(pair, monkeypatch, deadline=math.inf, *, is_steady=True):
     card = Card(FAST)
+    card.was_steady = is_steady
     monkeypatch.setattr(tune, "card_name", lambda _: "a card")
     monkeypatch.setattr(tune, "ops_for", lambda _: card.ops)
     monkeypatch.setattr(tuner, "Clock", lambda _: card)
@@ -117,6 +120,18 @@ def test_a_run_with_no_time_says_what_is_left_and_keeps_earlier_winners(pair, mo
     assert "no time was left for 4 of 4 steps" in findings(pair, monkeypatch, deadline=0)
     use_stored_tilings("a card")
     assert list(tuning.winners) == ["another model's case"]
+
+
+def test_nothing_wins_on_a_card_that_is_shared(pair, monkeypatch):
+    assert "end any other program" in findings(pair, monkeypatch, is_steady=False) and not tuning.winners
+
+
+@pytest.mark.parametrize(("laps", "is_steady"), [([9, 1, 1.02, 1, 5, 1.03], True), ([1, 1, 4, 5, 1, 3], False)])
+def test_the_clock_takes_the_best_lap_and_notices_when_most_were_held_up(monkeypatch, laps, is_steady):
+    watches = iter([partial(partial, float, lap) for lap in laps])
+    monkeypatch.setattr(tuner, "stopwatch", lambda _: next(watches))
+    clock = tuner.Clock(CPU)
+    assert (clock.seconds([list]), clock.was_steady) == ([1], is_steady)
 
 
 def test_without_a_gpu_it_says_so(capsys):
