@@ -90,7 +90,9 @@ def random_share(
     rows, _ = slices
     format = _format(scheme, not scheme.symmetric)
     levels = 2**scheme.bits
-    codes = torch.empty(shape, device=device, dtype=torch.uint8).random_(levels, generator=seed)[slices]
+    # With their lowest code, symmetric integers would have a mean, which each layer amplifies until all rows are alike.
+    least = int(format in ("int4", "int8"))
+    codes = torch.empty(shape, device=device, dtype=torch.uint8).random_(least, levels, generator=seed)[slices]
     by_group = shape[0], group_count(scheme, shape[1])
     scales = torch.empty(by_group, device=device).uniform_(0.5, 1.5, generator=seed)[rows]
     if format == "fp4":

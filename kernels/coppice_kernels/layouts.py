@@ -242,7 +242,7 @@ class Routes(NamedTuple):
     @staticmethod
     def tiles_shape(choices: int, experts: int) -> tuple[int, int]:
         """Only the longest and the shortest prefill are sure to run at start-up, so there are two widths."""
-        width = NARROW_TILE if choices <= 16 * experts else 64
+        width = NARROW_TILE if choices <= 12 * experts else 64
         return min(choices, experts + choices // width), width
 
 

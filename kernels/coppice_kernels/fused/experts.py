@@ -31,7 +31,7 @@ def _tiling(x: Tensor, routes: Routes, packed: bool) -> _Tiling:
         return _Tiling(width, 128 if packed else 64, 4, 3)
     if hardware(x.device).roomy:
         return _Tiling(width, 128, 8 if packed else 4, 3)
-    return _Tiling(width, 128 if packed else 64, 4, 2)
+    return _Tiling(32, 128, 4, 3) if packed else _Tiling(width, 64, 4, 2)
 
 
 @triton.jit
