@@ -8,7 +8,7 @@ from .layouts import Choices
 
 # Before any tries, a run this long is given half of the chance that the drafter denies it. Those odds go with the
 # square of the run, since a match of a token or two says next to nothing.
-EVEN_RUN = 12
+EVEN_RUN = 8
 PRIOR_TRIES = 8  # what that belief weighs
 LEAST_CHANCE = 1e-4  # of a copied token, and of all others together
 NO_CHILD = (-math.inf, 0, -1)  # an impossible leaf: its score, its token and its state

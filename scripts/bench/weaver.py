@@ -23,7 +23,7 @@ from coppice.pair import resolve
 from coppice.train.config import TrainConfig
 from coppice.train.run import train
 from coppice.workers.drafters import waves
-from coppice.workers.drafters.sources import weaver
+from coppice.workers.drafters.sources import draws
 from coppice.workers.group import Workers
 from scripts.bench.copies import Answered, answer
 from scripts.bench.harness import Parser, free_memory, prompts_of, report, training_prompts, working_folder
@@ -79,7 +79,7 @@ def main() -> None:
             tokens[head] = tokens_per_round(headed, answers)
         with patch.object(waves, "_WAVES", config.tree_nodes):
             tokens["best first"] = tokens_per_round(headed, answers)
-        with patch.object(weaver, "_NOISE", 0.0):
+        with patch.object(draws, "_HOTTEST", 0.0):
             tokens["weaver, with no noise"] = tokens_per_round(headed, answers)
     for heat in answers:
         own = {name: by_heat[heat] for name, by_heat in tokens.items()}

@@ -19,14 +19,11 @@ from .source import Draft, Setting, Source
 
 _CHILDREN = 32
 _TOKENS_AT_ONCE = 4096
-# The target draws the best of its logits plus noise that is known in advance. A candidate's chance of being that one
-# is taken as the softmax of _SHARPNESS * (the head's logit + _NOISE * temperature * noise).
-_SHARPNESS = 1.25
-_NOISE = 0.7
-_GUESSED_SHARPNESS = 1.25  # of the drafter's logits, below the nodes that the head has not scored
 
 
 class WeaverSource(Source):
+    """The target draws the best of its logits plus noise that is known in advance, so that is added to the head's."""
+
     name = "the Weaver head"
     sees_parents = True
     model: Weaver
@@ -88,14 +85,14 @@ class WeaverSource(Source):
         self._last_states[places[PLACE.SLOT].where(is_last, null_slot)] = tapped[:, -self._last_states.shape[1] :]
 
     def _shortlist(self, draft: Draft) -> tuple[Tensor, Tensor, Tensor]:
-        """Each depth's, [B, depths, C]; the drafter's log-probabilities for them; and the noise that counts."""
+        """Each depth's, [B, depths, C]; the drafter's log-probabilities for them; and the target's noise for them."""
         logits = draft.block.logits
         history = draft.history
         ids = logits.topk(self._candidates, sorted=False).indices.int()
         normalisers = draft.block.best(1).normalisers
         clues = draft.ops.clues(logits, normalisers, ids, history.lengths, *self._draws.of(history.slots))
         clues = clues[:, : self._depths]
-        return ids[:, : self._depths].contiguous(), clues[..., CLUE.OWN], _NOISE * clues[..., CLUE.NOISE]
+        return ids[:, : self._depths].contiguous(), clues[..., CLUE.OWN], clues[..., CLUE.NOISE]
 
     def choices(self, draft: Draft) -> Choices:
         ops = draft.ops
@@ -103,7 +100,6 @@ class WeaverSource(Source):
         block = draft.block.hidden[:, : self._depths]
         candidates, drafted, noise = self._shortlist(draft)
         prefix = self.model.prefix(self._last_states.index_select(0, slots), block)
-        offsets = _SHARPNESS * noise
 
         def score(tree: Tensor) -> Tensor:
             rows = ops.lay_out_tree(tree, slots, draft.cursor, self._depths, 2)
@@ -114,9 +110,9 @@ class WeaverSource(Source):
             logits = ops.score_candidates(
                 corrections, block, depths, candidates, *self.setting.vocabulary.output_rows()
             )
-            return offsets.take_along_dim(depths[..., None].long(), 1).add_(logits, alpha=_SHARPNESS)
+            return logits.add_(noise.take_along_dim(depths[..., None].long(), 1))
 
         below = draft.stages[-1].below[:, : self._depths]
-        scores, columns = (_GUESSED_SHARPNESS * (drafted + noise)).log_softmax(2).topk(below.shape[2])
+        scores, columns = (drafted + noise).log_softmax(2).topk(below.shape[2])
         by_depth = Choices(scores, candidates.gather(2, columns), below)
         return grow_in_waves(ops, by_depth, candidates, score, self.waves(draft.nodes))

@@ -6,7 +6,6 @@ from coppice import Engine, SamplingParams, generate
 from coppice.engine.executor import LocalExecutor
 from coppice.pair import resolve
 from coppice.workers.drafters import audit, worker
-from coppice.workers.drafters.sources import weaver
 from coppice.workers.group import Workers
 from tests.drafts import KNOWN_PROMPTS, noisy_weaver, trained
 
@@ -15,8 +14,6 @@ from tests.drafts import KNOWN_PROMPTS, noisy_weaver, trained
 def quick_verdicts(monkeypatch):
     monkeypatch.setattr(audit.Audit, "ROUNDS_APART", 1)
     monkeypatch.setattr(audit, "_LEAST_SAMPLES", 12)
-    for name in ("_SHARPNESS", "_GUESSED_SHARPNESS"):  # so that a head with no gain drafts as the drafter does
-        monkeypatch.setattr(weaver, name, 1.0)
 
 
 def engine_with_weaver(folder, gain):

@@ -14,7 +14,6 @@ from coppice import ConfigError, SamplingParams, generate
 from coppice.models.weaver import Weaver
 from coppice.pair import check_weights, resolve
 from coppice.steps.plan import Admission, StepPlan
-from coppice.workers.drafters.sources import weaver as source
 from coppice.workers.drafters.waves import Waves, grow_in_waves
 from coppice.workers.drafters.worker import DrafterWorker
 from coppice.workers.group import Workers
@@ -67,8 +66,8 @@ def test_a_served_tree_is_the_best_first_one_of_the_heads_definition(hybrid, lay
         correction = weaver(prefix, inputs, depths[None], (depths[:, None] >= depths)[None])[0, -1]
         ids = oracle.lm_head(block[0, len(path)]).topk(24).indices
         noise = temperature * _noise(torch.tensor(5), torch.tensor(len(text) - 1 + len(path)), ids)
-        logits = oracle.lm_head(block[0, len(path)] + correction)[ids] + source._NOISE * noise
-        return dict(zip(ids.tolist(), (source._SHARPNESS * logits).log_softmax(0).tolist(), strict=True))
+        logits = oracle.lm_head(block[0, len(path)] + correction)[ids] + noise
+        return dict(zip(ids.tolist(), logits.log_softmax(0).tolist(), strict=True))
 
     (tree,) = workers.drafter.step(StepPlan.of_trees([0], 12))
     assert paths_of(tree) == list(best_first(children, 12, 15))[1:]
