@@ -1,7 +1,6 @@
 """A mixture of experts. Every rank has a share of each expert's width, so all ranks do equal work."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +8,7 @@ from torch import Tensor, nn
 
 from coppice_kernels import Ops
 from coppice_kernels.layouts import Routes
-from coppice_kernels.packing import MOST_FEW_ROWS, Codes, pair_scales, stack_experts
+from coppice_kernels.packing import Codes, pair_scales, stack_experts
 
 from ..errors import ConfigError
 from ..weights.sources import Part, Weights
@@ -62,30 +61,6 @@ def _read_all(weights: Weights, count: int, parts: Callable[[int], Sequence[Part
         return Dense(stacked([block.matrix() for block in blocks]))
     packed = stack_experts([block.packed for block in blocks if isinstance(block, PackedBlock)], stacked)
     return PackedBlock(pair_scales(packed) if weights.dtype == torch.bfloat16 else packed)
-
-
-@cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device, priority=-1)
-
-
-def _start_beside(work: Callable[[Tensor], Tensor], x: Tensor) -> Callable[[], Tensor]:
-    """The result gives `work(x)`. Few rows leave most of a GPU idle, so until then it runs beside the later kernels.
-
-    Those must include no packed product but the experts', since the others share one set of counters.
-    """
-    if not x.is_cuda or len(x) > MOST_FEW_ROWS:
-        return partial(work, x)
-    main, side = torch.cuda.current_stream(x.device), _side_stream(x.device)
-    side.wait_stream(main)
-    with torch.cuda.stream(side):
-        result = work(x)
-
-    def finish() -> Tensor:
-        main.wait_stream(side)
-        return result
-
-    return finish
 
 
 class Experts(nn.Module):
@@ -144,8 +119,8 @@ class Experts(nn.Module):
         return ops.route(logits[:, : spec.count], self.bias, spec.active, spec.normalise, spec.gain, among), apart
 
     def forward(self, ops: Ops, x: Tensor) -> Tensor:
-        shared = self.shared and _start_beside(partial(self.shared, ops), x)
         routes, gate = self.choose(ops, x)
         gate_up, down = (m.weight if isinstance(m, Dense) else m.packed for m in (self.gate_up, self.down))
         outputs = ops.expert_product(ops.expert_product(x, gate_up, routes, gated=True), down, routes)
-        return ops.combine(outputs, routes.weights, shared() if shared else None, gate)
+        shared = None if self.shared is None else self.shared(ops, x)
+        return ops.combine(outputs, routes.weights, shared, gate)
