@@ -44,7 +44,7 @@ def _data_centre_tiling(rows: int, weight: Packed) -> Tiling:
     is_small = weight.outputs * weight.inputs < 2**25
     is_long = weight.outputs > 2**15
     if rows == 128:
-        return Tiling(rows, 128, 8, 3, 1)
+        return Tiling(rows, 128, 4, 4, 2, steps=2, listed=4) if bits == 12 else Tiling(rows, 128, 8, 3, 1)
     if bits == 12:
         return Tiling(rows, 64, 4, 4, 2)
     if rows == 64:
