@@ -1,9 +1,14 @@
 """What goes into the engine and what comes out."""
 
 import math
-from collections.abc import Mapping
+import struct
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Literal, NamedTuple
+
+import numpy as np
 
 from .errors import RequestError
 from .grammar.constraint import CallMarks
@@ -171,26 +176,34 @@ class RequestLimits:
                 raise RequestError("images", "do not lie on the prompt's image tokens; use `ImageReader.place`")
             earliest = image.end
 
-    def check(self, request: Request) -> None:
-        """A new grammar is tried in another process, which can take seconds."""
-        self.check_fields(request)
+    def check(self, request: Request) -> np.ndarray:
+        """As `check_fields`. A new grammar is tried too, in another process, which can take seconds."""
+        prompt = self.check_fields(request)
         needs_trial = request.sampling.constrained and not request.grammar_is_tried
         if needs_trial and (fault := self.judge.fault(request.sampling.grammar).result()):
             raise RequestError("grammar", fault)
+        return prompt
 
-    def check_fields(self, request: Request) -> None:
-        """All but the grammar."""
+    def _checked_ids(self, name: str, ids: Collection[int]) -> np.ndarray:
+        """Each pass of Python's over a long conversation would delay its first token by a millisecond."""
+        with suppress(struct.error):
+            array = np.frombuffer(struct.pack(f"{len(ids)}I", *ids), np.uint32)
+            if array.max(initial=0) < self.vocab_size:
+                return array
+        token = next(token for token in ids if not (isinstance(token, Integral) and 0 <= token < self.vocab_size))
+        raise RequestError(name, f"holds token id {token!r}; ids run from 0 to {self.vocab_size - 1}")
+
+    def check_fields(self, request: Request) -> np.ndarray:
+        """All but the grammar. Returns the prompt as an array."""
         prompt = request.prompt_token_ids
         sampling = request.sampling
         if not prompt:
             raise RequestError("prompt", "is empty; give at least one token")
         if not 0 <= request.resumed_tokens < len(prompt):
             raise RequestError("resumed_tokens", f"is {request.resumed_tokens}; it must be below the prompt's length")
-        for name in ("prompt", "stop_token_ids", "logit_bias"):
-            ids = prompt if name == "prompt" else getattr(sampling, name)
-            for token in (min(ids), max(ids)) if ids else ():
-                if not 0 <= token < self.vocab_size:
-                    raise RequestError(name, f"holds token id {token}; ids run from 0 to {self.vocab_size - 1}")
+        array = self._checked_ids("prompt", prompt)
+        self._checked_ids("stop_token_ids", sampling.stop_token_ids)
+        self._checked_ids("logit_bias", sampling.logit_bias)
         if request.score_prompt and sampling.logprobs is None:
             raise RequestError("score_prompt", "needs logprobs; set that to 0 or more")
         if request.images:
@@ -215,3 +228,4 @@ class RequestLimits:
                 f"{limit}, so {sampling.max_tokens} more do not fit; ask for at most {room} or shorten the prompt",
                 "context_length_exceeded",
             )
+        return array

@@ -82,14 +82,14 @@ class Engine:
 
     def add(self, request: Request) -> None:
         """Raises RequestError, and changes nothing, if the request cannot be served."""
-        self.limits.check(request)
+        prompt = self.limits.check(request)
         if request.id in self._admitter:
             raise RequestError("id", f"{request.id!r} is in use; give each request its own")
         tokens = list(request.prompt_token_ids)
         sampling = request.sampling
         limit = len(tokens) + sampling.max_tokens if sampling.max_tokens else self.limits.max_model_len
         seed = secrets.randbits(63) if sampling.seed is None else sampling.seed % 2**63
-        keys = self._cache.keys(tokens, request)
+        keys = self._cache.keys(tokens, prompt, request)
         self._admitter.add(Sequence(request, tokens, keys, limit, seed, self.limits.stop_tokens(sampling)))
         self._timekeeper.arrived(request.id)
 

@@ -168,8 +168,9 @@ class Worker(ABC):
         """Write new pages into the page table, on the host and on the device."""
         if not new_pages:
             return
-        cells = [(new.slot, entry, page) for new in new_pages for entry, page in enumerate(new.pages, new.first)]
-        slots, entries, pages = np.array(cells).T
+        slots = np.repeat([new.slot for new in new_pages], [len(new.pages) for new in new_pages])
+        entries = np.concatenate([np.arange(len(new.pages)) + new.first for new in new_pages])
+        pages = np.concatenate([new.pages for new in new_pages])
         self.host_pages[slots, entries] = pages
         device_slots, device_entries, device_pages = upload_together(self.device, slots, entries, pages)
         self.pages[device_slots, device_entries] = device_pages

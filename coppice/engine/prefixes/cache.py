@@ -4,6 +4,8 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from coppice_kernels.layouts import PAGE_SIZE, pages_for
 
 from ...capacity import Capacity
@@ -95,10 +97,11 @@ class PrefixCache:
         self._lower.clear()
         self.restorer.disown()
 
-    def keys(self, tokens: list[int], request: Request) -> Keys:
+    def keys(self, tokens: list[int], prompt: np.ndarray, request: Request) -> Keys:
+        """`tokens` are the prompt too, but will grow."""
         keys = Keys(tokens, self._identity, request.tenant, request.cache_salt, request.images)
         if self._enabled:
-            keys.start_from(self._recent)
+            keys.start_from(self._recent, prompt)
         return keys
 
     def look_up(self, keys: Keys, length: int) -> Hit:

@@ -86,10 +86,10 @@ class Keys:
         self._pages: list[Entry] = []
         self._tails: dict[int, Entry] = {}  # by length
 
-    def start_from(self, recent: RecentPrompts) -> None:
-        """Take the entries of the prompt that shares most pages with this one, which then joins the `recent`."""
+    def start_from(self, recent: RecentPrompts, tokens: np.ndarray) -> None:
+        """Take the entries of the prompt that shares most pages with these `tokens`, which then join the `recent`."""
         images = {(image.start, image.digest) for image in self._images}
-        prompt = _Prompt(self._root, np.frombuffer(_packed(self._tokens), np.int32), images)
+        prompt = _Prompt(self._root, tokens, images)
         self._pages = max((pages[: prompt.shared_pages(other)] for other, pages in recent), key=len, default=[])
         recent.append((prompt, self._pages))  # the list grows as more is hashed
 

@@ -2,6 +2,8 @@
 
 import random
 
+import numpy as np
+
 from coppice.engine.prefixes import keys as keys_module
 from coppice.engine.prefixes.keys import Keys, RecentPrompts
 from coppice.vision.places import Image
@@ -16,7 +18,7 @@ def test_no_entry_is_taken_across_a_difference_of_tokens_images_tenant_or_salt()
         images = [Image(b"", rng.choice([b"a", b"b"]), 1, 1, start) for start in starts]
         given = tokens, b"", rng.choice(["", "tenant"]), rng.choice(["", "salt"]), images
         keys = Keys(*given)
-        keys.start_from(recent)
+        keys.start_from(recent, np.array(tokens))
         tokens += rng.choices(range(2), k=rng.choice([0, 100]))  # its answer
         assert keys.upto(len(tokens)) == Keys(*given).upto(len(tokens))
 
@@ -24,8 +26,8 @@ def test_no_entry_is_taken_across_a_difference_of_tokens_images_tenant_or_salt()
 def test_a_later_turn_hashes_only_its_new_pages(monkeypatch):
     recent, hashed = RecentPrompts(), []
     first, second = (Keys([1] * length, b"", "", "") for length in (650, 770))
-    first.start_from(recent)
+    first.start_from(recent, np.ones(650))
     first.upto(650)
     monkeypatch.setattr(keys_module, "_hash", lambda content: hashed.append(content) or b"key")
-    second.start_from(recent)
+    second.start_from(recent, np.ones(770))
     assert len(second.upto(770)) == 12 and len(hashed) == 2
