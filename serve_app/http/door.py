@@ -18,6 +18,7 @@ MOST_HELD_BYTES = 512 * 2**20  # of all the bodies that are arriving or waiting 
 UPLOAD_SECONDS = 300
 SOCKET_BYTES = 2**16  # a reply of this size fits the connection's own buffers, read or not
 _LARGE_BYTES = 2**18
+_UNREAD_SHARES = 4  # so many clients may each fill their places with replies that they do not read
 _CLIENT_LEFT = 499  # nginx's status for it. Only the log sees it
 T = TypeVar("T")
 Closed = Callable[[], Awaitable[None]]
@@ -84,7 +85,8 @@ class Places:
     """The count of open engine requests. A place is taken in the very turn of the event loop that finds it free.
 
     A finished reply that has not been read takes memory for as long as its connection lasts. It keeps its places, but
-    they count only against its own client, so one that never reads cannot shut the others out.
+    they count only against its own client, so one that never reads cannot shut the others out. One with many addresses
+    could thus hold any number, so there is a cap on all of them too.
     """
 
     def __init__(self, most: int) -> None:
@@ -94,6 +96,10 @@ class Places:
 
     def check(self, scope: Scope, count: int) -> None:
         unread = self._unread[_client_of(scope)]
+        if sum(min(held, self._most) for held in self._unread.values()) >= _UNREAD_SHARES * self._most:
+            raise _too_busy(
+                f"{self._unread.total()} finished replies have not been read, and max_open_requests is {self._most}"
+            )
         taken = self._taken + unread
         is_idle = taken == 0  # an idle server takes any request, however many choices it has
         if not is_idle and taken + count > self._most:

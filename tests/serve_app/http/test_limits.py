@@ -9,6 +9,8 @@ import sys
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -22,6 +24,8 @@ from coppice.text.tokenizer import Tokenizer
 from coppice.weights import tokenizer_files
 from serve_app.http import door, limits
 from serve_app.http.dialects.chat_completions import ChatBody
+from serve_app.http.door import Places
+from serve_app.http.errors import ApiError
 from tests.checkpoints import ROOT
 from tests.hostile import PAST_LIMITS, TREE, fuzz_once, nested_definitions, real_tool, saying, with_schema, with_tools
 from tests.scripted import CHAT, HELLO, TEMPLATES, serving, with_tags
@@ -176,6 +180,18 @@ def test_a_reply_that_is_not_read_holds_up_its_own_client_and_no_other(script, c
     has_read.set()
     replying.result()
     assert (status, client.post(CHAT, json=body).status_code) == (200, 200)
+
+
+def test_unread_replies_are_bounded_however_many_addresses_hold_them():
+    places = Places(2)
+    scopes = [{"client": (f"10.0.0.{host}", 1), "state": {"tenant": SimpleNamespace(name="")}} for host in range(9)]
+    with ExitStack() as held:
+        for scope in scopes[:8]:
+            places.check(scope, 1)
+            held.enter_context(places.unread(scope, 1))
+        with pytest.raises(ApiError, match="8 finished replies have not been read"):
+            places.check(scopes[8], 1)
+    places.check(scopes[8], 1)
 
 
 @pytest.mark.slow
