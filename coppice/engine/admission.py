@@ -214,9 +214,12 @@ class Admitter:
                 yield sequence, hit
 
     def _may_pass(self, sequence: Sequence, hit: Hit, leader: Running) -> bool:
-        """Whether it has less left to prefill than one step and than the leader, and gains nothing by waiting."""
+        """Whether it has at most a step and half the leader's rest to prefill, and gains nothing by waiting.
+
+        One that was nearly as long as the leader would only make both late, and hold up those that are really short.
+        """
         left = len(sequence.tokens) - hit.tokens
-        if left > self._capacity.step_tokens or left >= leader.tokens_to_prefill:
+        if left > self._capacity.step_tokens or 2 * left > leader.tokens_to_prefill:
             return False
         if not self._capacity.caches_prefixes:
             return True

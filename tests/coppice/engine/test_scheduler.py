@@ -115,6 +115,13 @@ def test_a_short_prompt_passes_long_ones(tiny, family):
     assert owners[: len(start)] == start and rest == sorted(rest) and set(rest) == {1, 2}
 
 
+def test_a_prompt_that_is_nearly_as_long_as_the_leader_leaves_the_passing_to_short_ones(tiny, monkeypatch):
+    as_on_gpu(monkeypatch, MILLISECOND_A_ROW, round_seconds=0.03)
+    arrivals = {0: [([9], 400)], 1: [([1] * 2048, 1), ([2] * 1700, 1)], 4: [([3] * 100, 1)]}
+    owners = [spans[0][0] for spans in prefill_steps(tiny("llama"), arrivals, max_num_batched_tokens=2048)[1:]]
+    assert owners.index(3) <= 4 and (others := [one for one in owners if one != 3]) == sorted(others)
+
+
 def test_endless_short_prompts_leave_a_long_one_every_other_step(tiny):
     arrivals = {step: [([3 + step] * 100, 1)] for step in range(1, 80)} | {0: [([1] * 3840, 1)]}
     has_long = [spans[0][0] == 1 for spans in prefill_steps(tiny("llama"), arrivals)]
