@@ -1,6 +1,7 @@
 """What a sequence takes from the prefix cache when it is admitted, and what it leaves there."""
 
 import time
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -22,6 +23,7 @@ from .tier import Tier, worth
 
 SNAPSHOT_INTERVAL = 4096  # tokens; an edit in a hybrid's history costs at most this much of what comes before it
 MEMORY_POLL_SECONDS = 0.1
+_MOST_FORKS = 64
 
 
 @dataclass
@@ -56,6 +58,7 @@ class PrefixCache:
         self._anywhere = Holdings(*self._in_memory.tiers, self._lower.disk.sizes)
         self.restorer = Restorer(self.pages, self._snapshots, self._lower, restore_seconds)
         self._recent = RecentPrompts()
+        self._forks: deque[Entry] = deque(maxlen=_MOST_FORKS)  # see `_forks_in`
         self._generation = 0
         self._next_look = 0.0  # at the free memory
 
@@ -91,6 +94,7 @@ class PrefixCache:
         """Empty every tier, the files of other models included. Running sequences go on with their pages."""
         self._generation += 1
         self._recent.clear()
+        self._forks.clear()
         self.pages.withdraw_all()
         for entry in list(self._snapshots.by_entry):
             self._snapshots.forget(entry)
@@ -143,9 +147,21 @@ class PrefixCache:
             keys, pages, snapshot_slot, worth(length, time.time()), tiers, resume_points, self._generation
         )
         if self._recurrent:
+            allocation.resume_points |= self._forks_in(keys.upto(length - 1), hit)
             allocation.snapshots_due = self._snapshot_positions(allocation, hit, length)
         allocation.to_revalue = hit.matched * PAGE_SIZE
         return allocation
+
+    def _forks_in(self, pages: list[Entry], hit: Hit) -> set[int]:
+        """Where prompts have parted from a cached one far past any snapshot, as at the end of a system prompt.
+
+        A full tier drops the snapshots within a conversation, so one that other conversations need must count as a
+        place to resume from.
+        """
+        if hit.matched * PAGE_SIZE - hit.tokens >= SNAPSHOT_INTERVAL:
+            self._forks.append(pages[hit.matched - 1])
+        within = (fork for fork in self._forks if fork.tokens <= len(pages) * PAGE_SIZE)
+        return {fork.tokens for fork in within if pages[fork.tokens // PAGE_SIZE - 1] == fork}
 
     def _snapshot_positions(self, allocation: Allocation, hit: Hit, length: int) -> list[int]:
         """Where later turns will resume, where this prompt parts from one seen before, and at intervals between.

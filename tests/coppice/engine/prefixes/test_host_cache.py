@@ -84,6 +84,21 @@ def test_old_turns_give_way_before_another_conversation_does(hybrid):
     assert cached(engine, other) == 640
 
 
+def test_a_system_prompt_is_read_no_third_time_though_the_tier_is_full(hybrid, monkeypatch):
+    monkeypatch.setattr(cache, "SNAPSHOT_INTERVAL", 256)
+    engine, system = simulated(hybrid, 45, 62, prefix_snapshots=2), random_prompt(1100)
+    for seed in (1, 2, 3):
+        cached(engine, random_prompt(1150, seed))
+    found = []
+    for agent in range(4):
+        history = system + random_prompt(200, 10 + agent)
+        found.append(cached(engine, history))
+        for turn in range(3):
+            history += random_prompt(64, 20 + turn)
+            cached(engine, history)
+    assert found == [0, 0, 1088, 1088]
+
+
 def test_a_hybrid_prompt_too_long_for_the_tier_evicts_nothing(hybrid):
     engine, kept = simulated(hybrid, 40, 20), random_prompt(641)
     assert [cached(engine, prompt) for prompt in (kept, random_prompt(2500, 1), kept)] == [0, 0, 640]
