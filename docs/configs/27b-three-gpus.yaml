@@ -14,6 +14,7 @@ applications:
       drafter_revision: "0919688658996800f86b895034249700e9481106"  # the one that Weaver's authors pair it with
       drafter_head: trymirai/weaver
       drafter_head_revision: 309ceb4b1a6c44e6a3dfaeab8db1547e904254f8
+      speculation: both  # the model's own MTP head helps the drafter, for as long as that pays
       learned_dir: /var/lib/coppice/qwen3.6-27b-drafter  # keeps the head that is learnt if Weaver does badly
       tensor_parallel_size: 2
       max_model_len: 262144

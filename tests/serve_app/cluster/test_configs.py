@@ -43,4 +43,5 @@ def test_ready_config(path):
     fit = Fit(pair, cards)
     assert sorted(fit.tenants) == list(range(len(cards)))
     assert fit.tokens >= tokens
+    assert pair.speculation.method.mtp_helps and pair.drafter.weaver
     assert pair.speculation.learned_head and config.learned_dir.startswith("/var/lib/")
