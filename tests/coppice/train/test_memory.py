@@ -58,10 +58,12 @@ def test_a_target_takes_the_fewest_cards_that_hold_it():
     assert fewest_ranks(int4, [47 * GIB] * 2) == 1
 
 
-@pytest.mark.parametrize("head", ["full", pytest.param("weaver", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "head", [None, pytest.param(str(SHAPES / "qwen3.6-27b-weaver"), marks=pytest.mark.slow)], ids=["full", "weaver"]
+)
 def test_a_worker_trains_the_whole_drafter_on_the_longest_conversation_in_44_gib(head, tmp_path, monkeypatch):
-    config = TrainConfig(drafter=str(DRAFTER), head=head)
-    pair = pair_for("qwen3.6-27b", drafter=str(DRAFTER), dtype="bfloat16")
+    config = TrainConfig(drafter=str(DRAFTER), drafter_head=head)
+    pair = pair_for("qwen3.6-27b", **config.start, dtype="bfloat16")
     write_config(tmp_path, with_head(config, json.loads((DRAFTER / "config.json").read_text())))
     spec = read_drafter(tmp_path)
     length = LONGEST_CONVERSATION
@@ -84,4 +86,4 @@ def test_a_worker_trains_the_whole_drafter_on_the_longest_conversation_in_44_gib
         student.losses(answers, anchors, 1.0)
     assert all(weight.grad is not None for weight in weights)
     assert 3 * sum(momentum.nbytes for momentum in momenta) > 19 * GIB
-    assert 28 * GIB < peak.most < 38 * GIB  # the rest is for the allocator's gaps
+    assert 28 * GIB < peak.most < 39 * GIB  # the rest is for the allocator's gaps

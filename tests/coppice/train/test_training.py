@@ -217,10 +217,11 @@ def test_a_step_that_does_not_fit_says_what_to_change(command, monkeypatch, caps
 
 @pytest.mark.parametrize("flags", ["", "--sliding-window 8"])
 def test_a_drafter_with_no_head_is_what_vllm_builds(command, tmp_path, flags):
-    """vLLM reads a Qwen3Config, makes Qwen3's layers with `fc` and `hidden_norm`, and refuses any other tensor."""
+    """vLLM 0.26 reads a Qwen3Config, makes Qwen3's layers with `fc` and `hidden_norm`, and refuses any other tensor."""
     assert main(command("out", f"--layers 2 --taps 0,3 --steps 1 --max-tokens 4 --head none {flags}")) == 0
     config = AutoConfig.from_pretrained(tmp_path / "out")
     assert config.architectures == ["DFlashDraftModel"] and config.sliding_window == (8 if flags else None)
+    assert config.layer_types == ["sliding_attention" if flags else "full_attention", "full_attention"]
     assert config.dflash_config["target_layer_ids"] == [0, 3] and "mask_token_id" in config.dflash_config
     assert config.rope_parameters["rope_theta"] == read_drafter(tmp_path / "out").stack.attention.rope["rope_theta"]
     hidden = config.hidden_size
