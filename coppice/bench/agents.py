@@ -2,6 +2,7 @@
 
 import random
 import statistics
+import string
 import sysconfig
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,16 +12,21 @@ from pathlib import Path
 from .client import Answer, Body, Run, Server, latencies
 
 _CHARACTERS_PER_TOKEN = 4
-_MARGIN = 1.5  # a turn may have this many times the tokens that its length suggests
+_MARGIN = 1.7  # a turn may have this many times the tokens that its length suggests
+_MOST_DIGITS = 0.01  # as a share of a module
 _TASK = "Explain the last part of this code step by step, then rewrite it more simply."
 _SCRIPTED_ANSWER = "I need to see more of it."
 
 
 @cache
 def _code() -> str:
-    """The modules of Python's standard library: megabytes of real code, which every install has."""
+    """The modules of Python's standard library: megabytes of real code, which every install has.
+
+    Those with tables of numbers are left out. They take up to three times the tokens, and would overrun the context.
+    """
     files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-    return "".join(file.read_text(encoding="utf-8", errors="replace") for file in files)
+    modules = (file.read_text(encoding="utf-8", errors="replace") for file in files)
+    return "".join(text for text in modules if sum(map(text.count, string.digits)) < _MOST_DIGITS * len(text))
 
 
 def _excerpt(position: int, tokens: int) -> str:

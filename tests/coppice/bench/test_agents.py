@@ -70,6 +70,12 @@ def test_a_server_with_too_short_a_context_fails_each_agent_once(serve, bench, c
     assert status == 1 and " 2/" in table and "too long" in caplog.text
 
 
+def test_no_prompt_is_a_table_of_numbers():
+    code = agents._code()
+    prompts = [code[start : start + 16_384] for start in range(0, len(code), 16_384)]
+    assert len(prompts) > 100 and max(sum(map(prompt.count, "0123456789")) for prompt in prompts) < 1000
+
+
 def test_a_prompt_longer_than_all_the_code_goes_round_it(monkeypatch):
     monkeypatch.setattr(agents, "_code", lambda: "abc")
     first = next(agents.AgentLoad(10, 1, 99, None, {}, "").user_messages("one"))
