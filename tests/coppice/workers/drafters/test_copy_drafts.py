@@ -82,10 +82,13 @@ def test_any_drafter_learns_to_copy_whole_paths(counting, tmp_path, kind, longes
     if kind == "head":
         shapes = {"markov_head.markov_w1.weight": (96, 8), "markov_head.markov_w2.weight": (96, 8)}
         settings = {"drafter": str(save_drafter(tmp_path, shapes, architectures=["DSparkDraftModel"], markov_rank=8))}
-    engine, _ = engine_and_drafter(counting, **settings)
-    (first,), _, (third,) = (rounds(engine, REPEAT) for _ in range(3))
-    assert len(first) > len(third) or kind == "mtp"
-    assert third == [longest] * (64 // longest)
+    engine, drafter = engine_and_drafter(counting, **settings)
+    whole = [[longest] * (64 // longest)]
+    assert rounds(engine, REPEAT) == whole  # a fresh engine trusts a match of ten tokens
+    drafter.sources[-1].tally[:] = 0
+    drafter.sources[-1].tally[:, TALLY.TRIES] = 2  # so far they have all failed
+    first, _, third = (rounds(engine, REPEAT) for _ in range(3))
+    assert first != whole and third == whole
 
 
 def test_a_fixed_size_does_not_copy_unless_asked(counting):
