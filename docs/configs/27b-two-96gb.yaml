@@ -18,3 +18,4 @@ applications:
       learned_dir: /var/lib/coppice/qwen3.6-27b-drafter  # keeps the head that is learnt if Weaver does badly
       tensor_parallel_size: 2
       max_model_len: 262144
+      prefix_snapshots: 32  # four for each of eight agents
