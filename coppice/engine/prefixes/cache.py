@@ -16,7 +16,7 @@ from ...steps.moves import Move, Snapshot
 from ...workers.offload.storage import Storage
 from .keys import Entry, Keys, RecentPrompts
 from .lower import LowerTiers
-from .pages import Pages, Snapshots
+from .pages import Need, Pages, Snapshots
 from .restorer import Restorer
 from .search import Hit, Holdings, search
 from .tier import Tier, worth
@@ -38,6 +38,8 @@ class Allocation:
     resume_points: set[int]  # the positions from which later turns are likely to go on
     generation: int  # how often the cache had been cleared; after the next time, it leaves nothing there
     snapshots_due: list[int] = field(default_factory=list)  # their positions, falling
+    prompts_need: Need = Need.LIKELY  # of the snapshots in its prompt
+    answers_need: Need = Need.LIKELY  # of the one at its answer's end
     offered: int = 0  # the pages that the lower tiers have been offered
     to_revalue: int = 0  # the tokens that were found; raising their worth waits until its first step is under way
 
@@ -105,7 +107,7 @@ class PrefixCache:
         """`tokens` are the prompt too, but will grow."""
         keys = Keys(tokens, self._identity, request.tenant, request.cache_salt, request.images)
         if self._enabled:
-            keys.start_from(self._recent, prompt)
+            keys.start_from(self._recent, prompt, request.stable_tokens or len(prompt))
         return keys
 
     def look_up(self, keys: Keys, length: int) -> Hit:
@@ -149,8 +151,22 @@ class PrefixCache:
         if self._recurrent:
             allocation.resume_points |= self._forks_in(keys.upto(length - 1), hit)
             allocation.snapshots_due = self._snapshot_positions(allocation, hit, length)
+            if hit.snapshot and keys.is_next_turn and self._lower.host in tiers:
+                self._expect_a_like_turn(allocation, hit)
         allocation.to_revalue = hit.matched * PAGE_SIZE
         return allocation
+
+    def _expect_a_like_turn(self, allocation: Allocation, hit: Hit) -> None:
+        """A conversation's next turn will probably go on as this one did: from the answer's end, or from before it.
+
+        Its other snapshots give way first, so that each conversation needs about one slot. Host memory has them too.
+        """
+        if hit.ends_in_tail:
+            allocation.prompts_need = Need.UNLIKELY
+            return
+        allocation.answers_need = Need.UNLIKELY
+        if hit.snapshot and hit.tokens not in allocation.resume_points:
+            self._snapshots.use(hit.snapshot, Need.UNLIKELY)
 
     def _forks_in(self, pages: list[Entry], hit: Hit) -> set[int]:
         """Where prompts have parted from a cached one far past any snapshot, as at the end of a system prompt.
@@ -187,7 +203,8 @@ class PrefixCache:
         slot = self._snapshots.take() if allocation.generation == self._generation else None
         if slot is not None:
             in_passing = end % SNAPSHOT_INTERVAL == 0 and end not in allocation.resume_points
-            self._snapshots.publish(allocation.keys.upto(end)[-1].snapshot, slot, in_passing=in_passing)
+            need = Need.NONE if in_passing else allocation.prompts_need
+            self._snapshots.publish(allocation.keys.upto(end)[-1].snapshot, slot, need)
         return slot
 
     def keep(self, allocation: Allocation, length: int) -> None:
@@ -233,7 +250,7 @@ class PrefixCache:
         tail = allocation.keys.tail(length)
         tail_page = allocation.pages[len(entries)]
         self._lower.moves.append(Snapshot(slot, snapshot_slot))
-        self._snapshots.publish(tail.snapshot, snapshot_slot)
+        self._snapshots.publish(tail.snapshot, snapshot_slot, allocation.answers_need)
         self.pages.publish([tail], [tail_page])
         value = worth(length - last_snapshot, time.time())
         self._lower.save(tail, tail_page, value, allocation.tiers)

@@ -44,19 +44,20 @@ def _packed(tokens: Sequence[int]) -> bytes:
 
 
 class _Prompt(NamedTuple):
-    """All that its pages' keys depend on."""
+    """With all that its pages' keys depend on."""
 
     root: bytes
     tokens: np.ndarray
     images: set[tuple[int, bytes]]  # each one's start and digest
+    stable: int  # the tokens that its conversation's next turn will repeat
 
-    def shared_pages(self, other: "_Prompt") -> int:
+    def shared_tokens(self, other: "_Prompt") -> int:
         if self.root != other.root:
             return 0
         length = min(len(self.tokens), len(other.tokens))
         differs = self.tokens[:length] != other.tokens[:length]
         parting = int(differs.argmax()) if differs.any() else length
-        return min((parting, *(start for start, _ in self.images ^ other.images))) // PAGE_SIZE
+        return min((parting, *(start for start, _ in self.images ^ other.images)))
 
 
 class RecentPrompts(deque[tuple[_Prompt, list[Entry]]]):
@@ -85,12 +86,17 @@ class Keys:
         self._root = _hash(owner + identity + salt.encode(errors="surrogatepass"))
         self._pages: list[Entry] = []
         self._tails: dict[int, Entry] = {}  # by length
+        self.is_next_turn = False  # of a recent prompt's conversation
 
-    def start_from(self, recent: RecentPrompts, tokens: np.ndarray) -> None:
+    def start_from(self, recent: RecentPrompts, tokens: np.ndarray, stable: int) -> None:
         """Take the entries of the prompt that shares most pages with these `tokens`, which then join the `recent`."""
         images = {(image.start, image.digest) for image in self._images}
-        prompt = _Prompt(self._root, tokens, images)
-        self._pages = max((pages[: prompt.shared_pages(other)] for other, pages in recent), key=len, default=[])
+        prompt = _Prompt(self._root, tokens, images, stable)
+        for other, pages in recent:
+            shared = prompt.shared_tokens(other)
+            self.is_next_turn |= other.stable <= shared and other.stable < stable
+            if min(shared // PAGE_SIZE, len(pages)) > len(self._pages):
+                self._pages = pages[: shared // PAGE_SIZE]
         recent.append((prompt, self._pages))  # the list grows as more is hashed
 
     def upto(self, length: int) -> list[Entry]:

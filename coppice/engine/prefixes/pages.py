@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
+from enum import IntEnum
 
 from .keys import Entry
 
@@ -76,35 +77,46 @@ class Pages:
         self._empty.append(page)
 
 
+class Need(IntEnum):
+    """How likely a snapshot is to be used soon. One that is not counts as older, by so many uses for each slot."""
+
+    NONE = -(2**20)  # it is only on its way to a lower tier
+    UNLIKELY = -6
+    LIKELY = 0
+
+
 class Snapshots:
-    """Slots for recurrent states. When none is empty, the least recently used gives way."""
+    """Slots for recurrent states. When none is empty, the least recently used gives way, each aged by its `Need`."""
 
     def __init__(self, slots: Sequence[int]) -> None:
+        self._count = len(slots)
         self._empty = list(slots)
-        self.by_entry: OrderedDict[Entry, int] = OrderedDict()  # the oldest first
+        self.by_entry: dict[Entry, int] = {}
+        self._last_use: dict[Entry, int] = {}
+        self._now = 0  # counts uses
 
-    def use(self, entry: Entry) -> bool:
+    def use(self, entry: Entry, need: Need = Need.LIKELY) -> bool:
         """Whether it is here; it then counts as just used."""
         if entry in self.by_entry:
-            self.by_entry.move_to_end(entry)
+            self._now += 1
+            self._last_use[entry] = self._now + need * self._count
         return entry in self.by_entry
 
     def take(self) -> int | None:
         """None if the only slot has been taken already."""
-        if self._empty:
-            return self._empty.pop()
-        return self.by_entry.popitem(last=False)[1] if self.by_entry else None
+        if not self._empty and self.by_entry:
+            self.forget(min(self._last_use, key=self._last_use.__getitem__))
+        return self._empty.pop() if self._empty else None
 
     def give_back(self, slot: int) -> None:
         self._empty.append(slot)
 
-    def publish(self, entry: Entry, slot: int, *, in_passing: bool = False) -> None:
-        """One that is here only `in_passing`, on its way to a lower tier, is the first to give way."""
+    def publish(self, entry: Entry, slot: int, need: Need = Need.LIKELY) -> None:
         self.forget(entry)
         self.by_entry[entry] = slot
-        if in_passing:
-            self.by_entry.move_to_end(entry, last=False)
+        self.use(entry, need)
 
     def forget(self, entry: Entry) -> None:
         if entry in self.by_entry:
+            del self._last_use[entry]
             self.give_back(self.by_entry.pop(entry))

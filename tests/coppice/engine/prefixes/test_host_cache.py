@@ -13,7 +13,7 @@ from coppice.workers.offload import lane, mover
 from tests.checkpoints import DEVICE, greedy, random_prompt
 from tests.conversations import ROOM_FOR_FOUR, ask, share_found, take_turns
 from tests.coppice.engine.prefixes.simulated import cached, simulated
-from tests.engines import deltas_of
+from tests.engines import deltas_of, tokens_of
 from tests.simulator import next_token
 
 
@@ -82,6 +82,18 @@ def test_old_turns_give_way_before_another_conversation_does(hybrid):
         history += random_prompt(64, seed=turn + 2)
         assert cached(engine, history) == (len(history) - 65 if turn else 0)
     assert cached(engine, other) == 640
+
+
+@pytest.mark.parametrize("repeats_answers", [False, True])
+def test_agents_that_take_turns_need_about_one_snapshot_each_on_the_device(hybrid, repeats_answers):
+    engine = simulated(hybrid, 200, 999, prefix_snapshots=6)
+    histories = [random_prompt(130, seed) for seed in range(4)]
+    for turn in range(5):
+        for history in histories:
+            history += random_prompt(70, seed=9 + turn)
+            (deltas,) = deltas_of(engine, Request("a", history, SamplingParams(max_tokens=70, ignore_eos=True)))
+            history += tokens_of(deltas) if repeats_answers else [95 - deltas[0].token_ids[0]]
+            assert turn < 2 or (deltas[0].cached_tokens and not deltas[0].reuse.from_host)
 
 
 def test_a_system_prompt_is_read_no_third_time_though_the_tier_is_full(hybrid, monkeypatch):
