@@ -24,7 +24,7 @@ INDEX_FILE = "model.safetensors.index.json"
 SMALL_FILES = ("*config.json", *_TOKENIZER_FILES, INDEX_FILE, "mask_embedding.pt")
 WEIGHT_FILES = ("model*.safetensors", INDEX_FILE, HEAD_FILE)  # where there is an index, it names the files instead
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS)
-_MOVE_CACHE = "set HF_HOME to a folder on another disk"
+_MOVE_CACHE = "set HF_HOME, or HF_HUB_CACHE if that is set, to a folder on another disk"
 log = logging.getLogger(__name__)
 
 
