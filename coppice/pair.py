@@ -87,7 +87,7 @@ class Pair:
 
     @cached_property
     def speculation(self) -> Speculation:
-        return resolve_speculation(self.config, self.target, self.drafter)
+        return resolve_speculation(self.config, self.drafter)
 
     @cached_property
     def numerics(self) -> Numerics:
@@ -288,7 +288,7 @@ def resolve(config: EngineConfig) -> Pair:
     drafter = _drafter(config, target) if method_of(config).drafts else None
     pair = Pair(config, target, drafter).with_config(config)
     for name in ("learn", "learned_dir"):
-        if getattr(config, name) and (obstacle := obstacle_to_learning(config, target, drafter)):
+        if getattr(config, name) and (obstacle := obstacle_to_learning(config, drafter)):
             raise ConfigError(f"{name} is set, but {obstacle}; leave {name} out")
     if config.exact:
         _check_exact(pair)

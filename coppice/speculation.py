@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from .config import MOST_NODES, EngineConfig, ServerConfig
-from .models.drafter_spec import DrafterSpec, HeadSpec, own_head
+from .models.drafter_spec import DrafterSpec, HeadSpec, obstacle_to_a_head, own_head
 from .models.spec import TargetSpec
 
 _LONGEST_COPY = 31  # with the root, a path fills a tile of 32 rows
@@ -57,7 +57,7 @@ class Speculation:
         return min(nodes, self.deepest + 1)
 
 
-def resolve_speculation(config: EngineConfig, target: TargetSpec, drafter: DrafterSpec | None) -> Speculation:
+def resolve_speculation(config: EngineConfig, drafter: DrafterSpec | None) -> Speculation:
     method = method_of(config)
     if drafter is None:
         return Speculation(method)
@@ -68,7 +68,7 @@ def resolve_speculation(config: EngineConfig, target: TargetSpec, drafter: Draft
     deepest = max(drafter.depths, _LONGEST_COPY) if copies and method.branches else drafter.depths
     if not method.branches:
         sizes = tuple(sorted({min(nodes, deepest + 1) for nodes in sizes}))
-    return Speculation(method, sizes, deepest, copies, _learned_head(config, target, drafter))
+    return Speculation(method, sizes, deepest, copies, _learned_head(config, drafter))
 
 
 def copies_spec(target: TargetSpec) -> DrafterSpec:
@@ -77,20 +77,16 @@ def copies_spec(target: TargetSpec) -> DrafterSpec:
     return DrafterSpec(stack, (), None, _LONGEST_COPY, 0, stack.vocab_size, from_anchor=True)
 
 
-def obstacle_to_learning(config: EngineConfig, target: TargetSpec, drafter: DrafterSpec | None) -> str | None:
+def obstacle_to_learning(config: EngineConfig, drafter: DrafterSpec | None) -> str | None:
     if config.learn is False:
         return "learn is false (to serve a learnt head as it is, give its folder as drafter)"
     if drafter is None or not (method_of(config).dflash and method_of(config).branches):
         return f"speculation is {config.speculation} and not tree"
-    if drafter.head and drafter.head.kind != "parent":
-        return "the drafter has a DFlash2 or DSpark head"
-    if drafter.draft_vocab_size != target.stack.vocab_size:
-        return "the drafter has a reduced vocabulary"
-    return None
+    return obstacle_to_a_head(drafter)
 
 
-def _learned_head(config: EngineConfig, target: TargetSpec, drafter: DrafterSpec) -> HeadSpec | None:
-    if obstacle_to_learning(config, target, drafter):
+def _learned_head(config: EngineConfig, drafter: DrafterSpec) -> HeadSpec | None:
+    if obstacle_to_learning(config, drafter):
         return None
     # An exact drafter would need a second, unpacked copy of the target's head, for which there may be no room.
     has_head = drafter.head or drafter.weaver

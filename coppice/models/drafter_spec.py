@@ -231,12 +231,17 @@ def misfit(drafter: DrafterSpec, target: TargetSpec) -> str | None:
     return None
 
 
-def weaver_misfit(weaver: WeaverSpec, drafter: DrafterSpec) -> str | None:
-    """Why this head cannot correct this drafter, if it cannot."""
-    if weaver.hidden_size != drafter.stack.hidden_size:
-        return f"its d_model is {weaver.hidden_size} and the drafter's hidden_size is {drafter.stack.hidden_size}"
+def obstacle_to_a_head(drafter: DrafterSpec) -> str | None:
+    """Why neither Weaver nor a learnt head can score this drafter's candidates again, if they cannot."""
     if drafter.head and drafter.head.kind != "parent":
         return "the drafter has a DFlash2 or DSpark head"
     if drafter.draft_vocab_size != drafter.stack.vocab_size:
         return "the drafter has a reduced vocabulary"
     return None
+
+
+def weaver_misfit(weaver: WeaverSpec, drafter: DrafterSpec) -> str | None:
+    """Why this head cannot correct this drafter, if it cannot."""
+    if weaver.hidden_size != drafter.stack.hidden_size:
+        return f"its d_model is {weaver.hidden_size} and the drafter's hidden_size is {drafter.stack.hidden_size}"
+    return obstacle_to_a_head(drafter)
