@@ -5,8 +5,7 @@ It is rank 0's share of the 27B on random weights. Fewer layers make a round sho
 
 import tempfile
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import median, quantiles
 from unittest.mock import patch
@@ -37,7 +36,7 @@ def _stretch_seconds(engine: Engine, *, timed: bool) -> float:
         return time.perf_counter() - began
 
 
-def main(timing: Callable[[], AbstractContextManager[object]] = nullcontext) -> None:
+def main() -> None:
     parser = Parser(__doc__)
     parser.add_argument("--layers", type=int, default=64)
     parser.add_argument("--pairs", type=int, default=60, help="of stretches")
@@ -51,8 +50,7 @@ def main(timing: Callable[[], AbstractContextManager[object]] = nullcontext) -> 
         engine = Engine(pair.config, _executor=LocalExecutor(workers))
     engine.add(Request("stream", list(range(64)), SamplingParams(temperature=0, ignore_eos=True)))
     _stretch_seconds(engine, timed=True)
-    with timing():
-        pairs = [[_stretch_seconds(engine, timed=timed) for timed in (True, False)] for _ in range(flags.pairs)]
+    pairs = [[_stretch_seconds(engine, timed=timed) for timed in (True, False)] for _ in range(flags.pairs)]
     ratios = quantiles((timed / bare for timed, bare in pairs), n=4)
     round_ms = median(bare for _, bare in pairs) / _STRETCH * 1e3
     report(round_ms=round(round_ms, 3), quartiles_with_timers_over_without=[round(ratio, 4) for ratio in ratios])

@@ -10,7 +10,6 @@ import os
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -46,7 +45,7 @@ def spoilt(tiling: tuning.Fields) -> tuning.Fields:
 
 
 @torch.no_grad()
-def main(timing: Callable[[], AbstractContextManager[object]] = nullcontext) -> None:
+def main() -> None:
     parser = Parser(__doc__)
     parser.add_argument("--shapes", default="qwen3.6-27b")
     parser.add_argument("--layers", type=int, default=64)
@@ -79,28 +78,27 @@ def main(timing: Callable[[], AbstractContextManager[object]] = nullcontext) -> 
             tuners[name].prepare(job.make_step())
         report(compiled=job.name, seconds=round(time.monotonic() - began))
 
-    with timing():
-        began = time.monotonic()
-        for shape, jobs in rounds.items():
-            tables = dict(starts)
-            for name, tuner in tuners.items():
-                tuning.winners = starts[name]
-                for job in jobs:
-                    job.settings[0]()
-                    tuner.improve(job.make_step(), job.settings)
-                tables[f"tuned from {name}"] = tuning.winners
-            graphs = []
-            for table in tables.values():
-                tuning.winners = table
-                graphs += [tuner.clock.captured(prepared(job)) for job in jobs]
-            for number, context in enumerate(("long", "short")):
-                for job in jobs:
-                    job.settings[number]()
-                times = [round(seconds * 1e3, 3) for seconds in tuner.clock.seconds(graphs)]
-                parts = {name: times[2 * row : 2 * row + 2] for row, name in enumerate(tables)}
-                speeds = {name: round(sum(parts["rules"]) / sum(both), 3) for name, both in parts.items()}
-                report(round=shape, context=context, target_and_drafter_ms=parts, speed_over_rules=speeds)
-            report(winners=tables["tuned from rules"], seconds=round(time.monotonic() - began, 1))
+    began = time.monotonic()
+    for shape, jobs in rounds.items():
+        tables = dict(starts)
+        for name, tuner in tuners.items():
+            tuning.winners = starts[name]
+            for job in jobs:
+                job.settings[0]()
+                tuner.improve(job.make_step(), job.settings)
+            tables[f"tuned from {name}"] = tuning.winners
+        graphs = []
+        for table in tables.values():
+            tuning.winners = table
+            graphs += [tuner.clock.captured(prepared(job)) for job in jobs]
+        for number, context in enumerate(("long", "short")):
+            for job in jobs:
+                job.settings[number]()
+            times = [round(seconds * 1e3, 3) for seconds in tuner.clock.seconds(graphs)]
+            parts = {name: times[2 * row : 2 * row + 2] for row, name in enumerate(tables)}
+            speeds = {name: round(sum(parts["rules"]) / sum(both), 3) for name, both in parts.items()}
+            report(round=shape, context=context, target_and_drafter_ms=parts, speed_over_rules=speeds)
+        report(winners=tables["tuned from rules"], seconds=round(time.monotonic() - began, 1))
 
 
 if __name__ == "__main__":
