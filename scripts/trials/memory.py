@@ -32,6 +32,7 @@ from coppice.workers.forecast import Usage, forecast
 from coppice.workers.group import load_drafter
 from coppice.workers.target import TargetWorker
 from coppice_kernels.layouts import NOWHERE, pages_for
+from scripts.trials.one_card import pose_as_a_host
 
 GIB = 2**30
 TOLERANCE = GIB
@@ -64,10 +65,8 @@ class Child:
         return {}
 
     def join(self, meeting_file: str) -> dict[str, int]:
-        """NCCL refuses two ranks on one GPU unless it takes them for two hosts."""
         assert self.rank is not None
-        os.environ.update(NCCL_HOSTID=f"rank{self.rank}", NCCL_IB_DISABLE="1", NCCL_NET="Socket")
-        os.environ.update(NCCL_NET_PLUGIN="none")
+        pose_as_a_host()
         ranks = Ranks.join(self.rank, self.pair.config.tensor_parallel_size, self.device, meeting_file, 300)
         ranks.gather(ranks.broadcast(torch.zeros(2**20, device=self.device))).sum().item()
         torch.cuda.empty_cache()

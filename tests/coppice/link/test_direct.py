@@ -11,6 +11,7 @@ from coppice.link.processes import RankProcesses, visible_gpus
 from coppice.link.trial import connect
 from coppice.pair import resolve
 from coppice_kernels.fused.as_sm86 import run_as_sm86
+from scripts.trials.one_card import pose_as_a_host
 from tests.checkpoints import DEVICE, greedy, random_prompt
 from tests.parity import PROMPTS, config
 
@@ -23,8 +24,7 @@ SAMPLINGS = [SamplingParams(max_tokens=24), replace(SAMPLED, top_k=5, logprobs=2
 
 class Sharer(Rank):
     def __init__(self, rank, *rest):
-        """NCCL refuses two ranks on one GPU unless it takes them for two hosts."""
-        os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_IB_DISABLE="1", NCCL_NET="Socket", NCCL_NET_PLUGIN="none")
+        pose_as_a_host()
         if "TRITON_OVERRIDE_ARCH" in os.environ:  # the parent has --as-sm86
             run_as_sm86(whole_gpu=False)
         super().__init__(rank, *rest)
