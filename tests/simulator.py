@@ -98,8 +98,9 @@ class Simulator:
             case Drop():
                 del self.host[move.name]
             case Erase():
-                for file in move.files:
-                    del self.disk[file.removesuffix(".rank0")]
+                assert not move.unowned_endings
+                for name in move.names:
+                    del self.disk[name]
             case Restore():
                 assert self.restore is None
                 self.restore = move, {name: self.host.get(name) or self.disk[name] for name in move.locations}

@@ -36,7 +36,10 @@ class Trim(NamedTuple):
 
 
 class Erase(NamedTuple):
-    files: tuple[str, ...]
+    """Each worker erases its own files of these entries, and not another's, which may have been written again."""
+
+    names: tuple[str, ...]
+    unowned_endings: frozenset[str]  # of files that no worker writes, as from another number of ranks; all erase those
 
 
 class Restore(NamedTuple):

@@ -22,7 +22,7 @@ class LowerTiers:
         self.disk = Tier(storage.disk_capacity)
         self._trimming = False  # memory is on its way back to the system
         found, endings = stored_entries(storage.files())
-        self._endings = endings | {shard.name for shard in storage.shards}
+        self._unowned_endings = frozenset(endings) - {shard.name for shard in storage.shards}
         for entry, stored in found.items():
             evicted = self.disk.make_room(entry, stored.worth, stored.size)
             if evicted is not None:
@@ -102,4 +102,4 @@ class LowerTiers:
 
     def _erase(self, entries: Sequence[Entry]) -> None:
         if entries:
-            self.moves.append(Erase(tuple(f"{entry.name}.{ending}" for entry in entries for ending in self._endings)))
+            self.moves.append(Erase(tuple(entry.name for entry in entries), self._unowned_endings))

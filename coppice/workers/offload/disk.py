@@ -68,8 +68,8 @@ class Disk:
                 self._extra_bytes += size
             return True
 
-    def erase(self, file_names: Sequence[str]) -> None:
-        """Every worker erases all shards, since some may be from another number of ranks."""
+    def erase(self, names: Sequence[str], unowned_endings: frozenset[str]) -> None:
+        file_names = [f"{name}.{ending}" for name in names for ending in (self._ending, *unowned_endings)]
         self._writer.submit(self._erase, file_names)
 
     def read(self, name: str, pool: Pool) -> Tensor:

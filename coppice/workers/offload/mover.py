@@ -159,7 +159,7 @@ class Mover:
                         self._drop(move.name)
                     case Erase():
                         assert self._disk
-                        self._disk.erase(move.files)
+                        self._disk.erase(move.names, move.unowned_endings)
                     case Restore():
                         self._start_restore(move, after_queued_work, copied)
             if saves:

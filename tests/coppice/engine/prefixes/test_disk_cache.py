@@ -7,6 +7,7 @@ import os
 import shutil
 import signal
 import stat
+import threading
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -21,6 +22,7 @@ from coppice.steps.moves import Origin, Shard
 from coppice.workers.drafters.worker import DrafterWorker
 from coppice.workers.group import Workers
 from coppice.workers.offload import files, origin
+from coppice.workers.offload.disk import Disk
 from coppice.workers.offload.storage import Storage
 from coppice.workers.target import TargetWorker
 from tests.checkpoints import ROOT, random_prompt
@@ -97,6 +99,30 @@ def test_a_damaged_entry_is_a_miss_and_is_written_again(config, pattern, left, d
     turn = served(config, PROMPT)
     assert (turn.cached, turn.rounds) == (left, cold.rounds)
     assert served(config, PROMPT).cached == (left if damage == "a folder" else 192)
+
+
+@pytest.mark.parametrize("config", ["llama"], indirect=True)
+def test_a_slow_worker_does_not_erase_what_another_has_written_again(config, monkeypatch):
+    served(config, PROMPT)
+    (path,) = entries(config, "p-128-*.drafter")
+    flip_last_byte(path)
+    rewritten = threading.Event()
+    erase, write = Disk._erase, files.write
+
+    def late_erase(disk, *arguments):
+        if disk._ending == "rank0":
+            rewritten.wait(30)
+        erase(disk, *arguments)
+
+    def watched_write(written, data):
+        write(written, data)
+        if written == path:
+            rewritten.set()
+
+    monkeypatch.setattr(Disk, "_erase", late_erase)
+    monkeypatch.setattr(files, "write", watched_write)
+    assert served(config, PROMPT).cached == 64 and rewritten.is_set()
+    assert served(config, PROMPT).cached == 192
 
 
 def test_another_users_file_is_not_read(config, monkeypatch):
@@ -279,6 +305,15 @@ def test_the_cap_holds_and_only_our_own_files_are_erased(config):
     assert served(capped, random_prompt(400, 9)).cached == 384  # the dearest to compute again
     served(replace(capped, dtype="bfloat16"), *(random_prompt(450, seed) for seed in range(10, 14)))
     assert one < size() <= 2.5 * one and notes.read_text() == "mine"
+
+
+def test_the_files_of_another_number_of_ranks_are_erased_too(config):
+    served(config, PROMPT)
+    for path in entries(config, "*.rank0"):
+        shutil.copy(path, path.with_suffix(".rank1"))
+    assert {path.suffix for path in entries(config)} == {".rank0", ".rank1", ".drafter"}
+    served(replace(config, disk_cache_gb=1e-6), PROMPT)
+    assert not entries(config)
 
 
 def killed_in_a_write(config):
