@@ -7,10 +7,15 @@ from dataclasses import replace
 import torch
 from safetensors.torch import load_file, save_file
 
+from coppice import SamplingParams
+from coppice.models.heads import NOISE_WEIGHT
 from coppice.models.weaver import Weaver
 from coppice.models.weaver_spec import WeaverSpec, write_weaver
 from coppice.pair import resolve
+from coppice.steps.plan import Admission
 from coppice.workers.drafters.sources.mtp import MtpSource
+from coppice_kernels.layouts import Noise
+from coppice_kernels.reference.sampling import noise_of_children
 from tests.checkpoints import ROOT
 from tests.parity import config as parity
 
@@ -63,6 +68,22 @@ def draft_logits(drafter, slots=(0,)):
     if isinstance(drafter.sources[0], MtpSource):
         return draft.stages[0].scores[:, 0].cpu()
     return draft.block.logits.flatten(0, 1).cpu()
+
+
+def sample_from_now(drafter, temperature, **sampling):
+    """As if slot 0's request had this temperature, and the seed that `noise_after` has."""
+    drafter.draws.admit([Admission(0, SamplingParams(temperature=temperature, **sampling), 5, frozenset(), 1)])
+
+
+def noise_after(text, ids, temperature):
+    """What the target adds to the logits of `ids` when it draws the token after `text`."""
+    noise = Noise(torch.tensor([len(text) - 1]), torch.tensor([float(temperature)]), torch.tensor([5]))
+    return noise_of_children(torch.as_tensor(ids)[None, None], torch.tensor([0]), noise)[0, 0]
+
+
+def with_noise(scores, ids, text, temperature):
+    """The log-probabilities of those `ids` with the share of that noise that a drafter adds, and the same total."""
+    return (scores + NOISE_WEIGHT * noise_after(text, ids, temperature)).log_softmax(0) + scores.logsumexp(0)
 
 
 def paths_of(tree):

@@ -12,12 +12,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from coppice_kernels import Ops, reference
-from coppice_kernels.layouts import CLUE, MOST_MATCHED, Copy, History
+from coppice_kernels.layouts import CLUE, MOST_MATCHED, Copy, History, Noise
 
 from ..weights.sources import Part, RandomWeights, Weights
 from .drafter_spec import DrafterSpec, HeadSpec
 from .linear import Linear, frozen
 from .vocabulary import Vocabulary
+
+# Of the sampler's noise, in the scores of a model that was not trained with it. Its logits are off by some unknown
+# amount, so the noise decides less than it will for the target.
+NOISE_WEIGHT = 0.5
 
 
 def of_parents(values: Tensor, anchors: Tensor) -> Tensor:
@@ -76,8 +80,7 @@ def find_evidence(
     best: Ranked,
     history: History,
     copy: Copy | None,
-    temperatures: Tensor,
-    seeds: Tensor,
+    noise: Noise,
 ) -> Evidence:
     """From float32 logits [B, depths, V], with the `copy` if the head sees one. The noise is the target's own."""
     ids = best.columns
@@ -86,9 +89,9 @@ def find_evidence(
         is_new = (copied >= 0) & (ids != copied).all(2, keepdim=True)
         ids = torch.cat([ids[..., :-1], copied.where(is_new, ids[..., -1:])], dim=2)
     runs = ops.copy_runs(ids, history) if copy else ids.new_zeros(*ids.shape, head.candidates)
-    clues = ops.clues(logits, best.normalisers, ids, history.lengths, temperatures * head.noise, seeds)
+    clues = ops.clues(logits, best.normalisers, ids, noise._replace(temperatures=noise.temperatures * head.noise))
     covered = clues[..., CLUE.OWN].exp().sum(2)
-    return Evidence(ids, clues, (1 - covered).clamp(min=1e-4).log(), runs, temperatures)
+    return Evidence(ids, clues, (1 - covered).clamp(min=1e-4).log(), runs, noise.temperatures)
 
 
 class Questions(NamedTuple):
@@ -139,6 +142,14 @@ def examples(hidden: Tensor, evidence: Evidence, anchors: Tensor, labels: Tensor
     return Examples(questions, places.where(among, evidence.ids.shape[2]), reached)
 
 
+def losses_with_no_head(questions: Questions, truths: Tensor) -> Tensor:
+    """As `ParentHead.losses`, for the scores that the drafter's own trees are built from."""
+    own, noise = questions.clues[..., CLUE.OWN], questions.clues[..., CLUE.NOISE]
+    scores = (own + NOISE_WEIGHT * noise).log_softmax(2) + own.logsumexp(2, keepdim=True)
+    scores = torch.cat([scores, questions.rest[..., None]], dim=2).log_softmax(2)
+    return -scores.gather(2, truths[..., None])[..., 0]
+
+
 class ParentHead(nn.Module):
     """A small network that sees a row's hidden state and one parent. It corrects the hidden state and weighs the clues.
 
@@ -171,11 +182,15 @@ class ParentHead(nn.Module):
 
     @classmethod
     def untrained(cls, spec: DrafterSpec, head: HeadSpec, device: torch.device, dtype: torch.dtype) -> "ParentHead":
-        """It scores as the drafter alone does."""
+        """It scores as the drafter's logits do."""
         made = cls(RandomWeights(device, dtype), spec, head)
         made.tensors["out"].zero_()
         made.tensors["run_scores"].zero_()
         return made
+
+    @property
+    def is_untrained(self) -> bool:
+        return not self.tensors["out"].any()
 
     def stored(self) -> Iterator[tuple[str, Tensor]]:
         return iter(self.tensors.items())

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from coppice_kernels import ops_for, reference
+from coppice_kernels.layouts import Noise
 
 from ..devices import choose_dtype
 from ..errors import ConfigError
@@ -235,7 +236,8 @@ class Student:
         history = whole._replace(slots=whole.slots[some], lengths=whole.lengths[some], anchors=whole.anchors[some])
         copy = ops.find_copy(history, logits.shape[1]) if head.copies else None
         best = Ranked.of(ops, logits, head.candidates)
-        return find_evidence(ops, head, logits, best, history, copy, blocks.temperatures[some], blocks.seeds[some])
+        noise = Noise(history.lengths, blocks.temperatures[some], blocks.seeds[some])
+        return find_evidence(ops, head, logits, best, history, copy, noise)
 
     def drafter_tensors(self) -> dict[str, Tensor]:
         tensors = {name: tensor.detach() for name, tensor in self.drafter.stored().items()}

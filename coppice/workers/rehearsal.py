@@ -23,6 +23,7 @@ from ..request import SamplingParams
 from ..steps.plan import Admission, Span
 from ..steps.reports import CacheSize
 from .base import Worker
+from .drafters.draws import Draws
 from .drafters.sources.source import Draft
 from .drafters.texts import Texts
 from .drafters.worker import DrafterWorker
@@ -154,9 +155,12 @@ class DrafterRehearsal(Rehearsal):
         self._sources = copy.deepcopy(drafter.sources, {id(thing): thing for thing in shared})
         self._texts = Texts(pages, self.cursor)
         sampled = SamplingParams(temperature=0.7)
+        admissions = [Admission(slot, sampled, slot, frozenset(), longest) for slot in range(drafter.null_slot)]
+        self._draws = Draws(drafter.slot_count, self.device)
+        self._draws.admit(admissions)
         for source in self._sources:
             source.allocate(self.size)
-            source.admit([Admission(slot, sampled, slot, frozenset(), longest) for slot in range(drafter.null_slot)])
+            source.admit(admissions)
             if cache := vars(source).get("cache"):
                 self._fill(cache)
 
@@ -190,7 +194,7 @@ class DrafterRehearsal(Rehearsal):
             absorb(ops)
             if nodes > 1:
                 history = self._texts.of(slots, self.pages)
-                draft = Draft(ops, self.cursor, history, nodes, speculation.deepest, self._sources)
+                draft = Draft(ops, self.cursor, history, self._draws, nodes, speculation.deepest, self._sources)
                 for source in self._sources:
                     draft.stages.append(source.choices(draft))
                 ops.build_tree(*draft.stages[-1], nodes)

@@ -174,6 +174,14 @@ class Choices(NamedTuple):
     below: Tensor
 
 
+class Noise(NamedTuple):
+    """What fixes the noise that `sample` will add to each sequence's logits. Each is [B]."""
+
+    lengths: Tensor  # the anchor's position
+    temperatures: Tensor
+    seeds: Tensor
+
+
 class TreeRows(NamedTuple):
     """A batch of trees laid out as rows."""
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .channel import Channel
 from .int8_kv import Kv
-from .layouts import Accepted, Adjustments, Choices, Copy, DeltaGates, DeltaStash, History, Routes, TreeRows
+from .layouts import Accepted, Adjustments, Choices, Copy, DeltaGates, DeltaStash, History, Noise, Routes, TreeRows
 from .packing import Packed
 
 
@@ -161,9 +161,8 @@ class Ops(Protocol):
     ) -> Routes: ...
 
     # sampling.py
-    def clues(
-        self, logits: Tensor, normalisers: Tensor, ids: Tensor, lengths: Tensor, temperatures: Tensor, seeds: Tensor
-    ) -> Tensor: ...
+    def add_noise(self, scores: Tensor, ids: Tensor, depths: Tensor, noise: Noise, weight: float) -> Tensor: ...
+    def clues(self, logits: Tensor, normalisers: Tensor, ids: Tensor, noise: Noise) -> Tensor: ...
     def sample(
         self, logits: Tensor, settings: Tensor, seeds: Tensor, positions: Tensor, ids: Tensor | None = None
     ) -> Tensor: ...
@@ -202,6 +201,7 @@ class Ops(Protocol):
         drafted: Choices,
         first_by_depth: int,
         mixture: Tensor,
+        noise: Noise,
         rows: Tensor,
         scales: Tensor | None,
     ) -> tuple[Choices, Tensor]: ...

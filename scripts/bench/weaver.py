@@ -22,8 +22,7 @@ from coppice.engine.executor import LocalExecutor
 from coppice.pair import resolve
 from coppice.train.config import TrainConfig
 from coppice.train.run import train
-from coppice.workers.drafters import waves
-from coppice.workers.drafters.sources import draws
+from coppice.workers.drafters import draws, waves
 from coppice.workers.group import Workers
 from scripts.bench.copies import Answered, answer
 from scripts.bench.harness import Parser, free_memory, prompts_of, report, training_prompts, working_folder

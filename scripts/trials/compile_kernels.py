@@ -33,7 +33,7 @@ from coppice_kernels import fused
 from coppice_kernels.channel import INBOX_BYTES, Channel
 from coppice_kernels.fused import hardware
 from coppice_kernels.int8_kv import Int8Kv, Kv
-from coppice_kernels.layouts import OFFER, TALLY, TREE, Choices, History
+from coppice_kernels.layouts import OFFER, TALLY, TREE, Choices, History, Noise
 from coppice_kernels.packing import Codes, Format, Packed, pack, pair_scales, stack_experts
 from coppice_kernels.twelve_bits import pack_twelve_bits
 
@@ -121,12 +121,13 @@ def launch_other_models_kernels() -> None:
         False,
     )
     candidates, tree = empty(16, 15, 512).int(), empty(16, TREE.FIELDS, 64).int()
+    noise = Noise(integers[0, :16], empty(16).float(), empty(16).long())
     for head in ((empty(248320, 5120), None), (empty(248320, 5120, dtype=torch.int8), empty(248320).float())):
         logits = fused.score_candidates(empty(16, 64, 5120), empty(16, 15, 5120), integers, candidates, *head)
         drafted, nodes = empty(16, 90, 48), empty(16, 6).int()
         drafted_choices = Choices(drafted.float(), drafted.int(), drafted.int())
         proposed, mixture = empty(16, 6, 16).int(), empty(16, 3, 3).float()
-        fused.mix_children(empty(16, 6, 5120), proposed, nodes, nodes, drafted_choices, 75, mixture, *head)
+        fused.mix_children(empty(16, 6, 5120), proposed, nodes, nodes, drafted_choices, 75, mixture, noise, *head)
     states = empty(16, 64 + 15, 32)
     fused.list_children(Choices(states.float(), states.int(), states.int()), logits, candidates, tree)
     fused.cross_entropy(empty(16, 248320), empty(16).int(), empty(16).float())

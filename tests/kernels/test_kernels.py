@@ -9,7 +9,7 @@ import torch
 
 from coppice_kernels import Ops, fused, reference
 from coppice_kernels.fused.softmax import Tiling
-from coppice_kernels.layouts import PAGE_SIZE, Adjustments, DeltaStash, History
+from coppice_kernels.layouts import PAGE_SIZE, Adjustments, DeltaStash, History, Noise
 from tests.checkpoints import DEVICE
 from tests.kernels.twins import (
     DTYPES,
@@ -384,6 +384,22 @@ def test_latent_attention(dtype, nodes, int8):
     check("latent_attention", q, kv, scratch, pages, ints(slots), ints(lengths), mask, (planes * dim) ** -0.5)
 
 
+@pytest.mark.parametrize("children", [5, 32, 255])
+def test_noise_reorders_children_as_the_sampler_will(children):
+    ids = torch.rand(3, 4, 300, device=DEVICE).topk(children).indices.int()
+    scores, depths = randn(3, 4, children).log_softmax(2) - 0.5, ints([[0, 1, 1, 3]])
+    heats, seeds = torch.tensor([0, 0.7, 1], device=DEVICE), torch.randint(2**62, (3,), device=DEVICE)
+    noise = Noise(ints([9, 0, 70]), heats, seeds)
+    check("add_noise", scores, ids, depths.repeat(3, 2)[:, :4], noise, 0.5)
+    noisy = fused.add_noise(scores, ids, depths.expand(3, -1), noise, 1.0)
+    assert torch.equal(noisy[0], scores[0])
+    torch.testing.assert_close(noisy.logsumexp(2), scores.logsumexp(2))
+    for b in (1, 2):
+        settings = torch.tensor([[heats[b], 0, 1, 0]] * 4, device=DEVICE)
+        drawn = fused.sample(scores[b], settings, seeds[[b] * 4], noise.lengths[b] + depths[0], ids[b])
+        assert torch.equal(drawn.long(), noisy[b].argmax(1))
+
+
 def test_copies_and_clues():
     tokens, pages = torch.randint(12, (9 * PAGE_SIZE,), device=DEVICE).int(), ints([[4, 0, 7], [2, 5, 1], [8, 3, 6]])
     tokens[2 * PAGE_SIZE : 3 * PAGE_SIZE] = ints([1, 2, 3, 4] * 16)  # a loop, shorter than the block
@@ -396,7 +412,7 @@ def test_copies_and_clues():
     candidates[1, :, -1] = copy.tokens[1].where(is_new, candidates[1, :, -1])
     assert check("copy_runs", candidates, history)[1].amax((1, 2)).tolist() == list(range(16, 22))
     heats, seeds = torch.tensor([0, 0.7, 1, 1], device=DEVICE), torch.randint(2**62, (4,), device=DEVICE)
-    clues = check("clues", logits, logits.logsumexp(2), candidates, history.lengths, heats, seeds)
+    clues = check("clues", logits, logits.logsumexp(2), candidates, Noise(history.lengths, heats, seeds))
     settings = torch.tensor([[1.0, 0, 1, 0]] * 6, device=DEVICE)
     drawn = fused.sample(clues[3, ..., 1].contiguous(), settings, seeds[[3] * 6], 9 + ints(range(6)), candidates[3])
     assert torch.equal(drawn.long(), (clues[3, ..., 1] + clues[3, ..., 3]).argmax(1))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from coppice_kernels.layouts import Choices
+from coppice_kernels.layouts import Choices, Noise
 from tests.checkpoints import DEVICE
 from tests.kernels.twins import GPU, check, each_dtype, ints, randn
 
@@ -24,6 +24,7 @@ def test_children_are_mixed(dtype, listed, proposals, in_int8):
     scales = torch.rand(60, device=DEVICE) / 50 if in_int8 else None
     hidden = (3 * randn(2, 3, width) / width**0.5).to(dtype)
     mixture = torch.rand(2, 3, 3, device=DEVICE)
-    children, _ = check("mix_children", hidden, proposed, states, depths, drafted, 6, mixture, rows, scales)
+    noise = Noise(ints([70, 3]), torch.tensor([0.0, 0.9], device=DEVICE), torch.randint(2**62, (2,), device=DEVICE))
+    children, _ = check("mix_children", hidden, proposed, states, depths, drafted, 6, mixture, noise, rows, scales)
     counts = [[listed + proposals - 1, 3 + proposals, 3 + proposals], [proposals, *[listed + proposals - 1] * 2]]
     assert children.scores.isfinite().sum(2).tolist() == counts

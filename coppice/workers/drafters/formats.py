@@ -20,6 +20,7 @@ from ..learning.folder import fingerprint
 from ..sample_answers import ANSWER_TOKENS, SampleAnswer
 from ..shapes import Shapes
 from .audit import accepted_drafts
+from .draws import Draws
 from .sources.source import Draft, Setting
 from .sources.table import first_source
 
@@ -82,6 +83,7 @@ def _tokens_per_round(setting: Setting, format: str, answers: Sequence[SampleAns
     source.allocate(CacheSize(count * each, each * PAGE_SIZE))
     pages, slots = upload_together(device, np.arange(count * each).reshape(count, each), np.arange(count))
 
+    greedy = Draws(count, device)
     tokens = []
     absorbed = [0] * count
     for ahead in range(ANSWER_TOKENS, setting.spec.depths, -1):
@@ -91,7 +93,7 @@ def _tokens_per_round(setting: Setting, format: str, answers: Sequence[SampleAns
         ends = np.zeros((count, CURSOR.FIELDS), np.int32)
         ends[:, CURSOR.LENGTH_AND_ANCHOR] = [(n, answer.text[n]) for n, answer in zip(lengths, answers, strict=True)]
         cursor, *own = upload_together(device, ends, ends[:, CURSOR.LENGTH], ends[:, CURSOR.ANCHOR])
-        draft = Draft(ops, cursor, History(slots[:0], pages, slots, *own), nodes, setting.spec.depths, [source])
+        draft = Draft(ops, cursor, History(slots[:0], pages, slots, *own), greedy, nodes, setting.spec.depths, [source])
         trees = ops.build_tree(*source.choices(draft), nodes).tolist()
         tokens += [
             1 + accepted_drafts(tree, answer.text[1 - ahead :]) for tree, answer in zip(trees, answers, strict=True)

@@ -24,6 +24,7 @@ from ..needs import Needs, StepBytes, drafter_step_bytes
 from ..sample_answers import SampleAnswer
 from ..shapes import LAUNCH_BOUND_ROWS
 from .audit import SAMPLED_TREES, Audit, Drafted
+from .draws import Draws
 from .formats import Tokens, compare_formats, in_format
 from .sources.source import Draft, Setting, Source
 from .sources.table import first_source, load_sources
@@ -66,6 +67,7 @@ class DrafterWorker(Worker):
         self._draft_memory = Graphs(partial(self._draft, ()), device)
         self._last_span: Span | None = None  # of the step before
 
+        self.draws = Draws(self.slot_count, device)
         self.audit = Audit(pair.speculation.deepest, device)
         self._rounds = 0
         self._resting: dict[Source, float] = {}  # until this round
@@ -181,6 +183,7 @@ class DrafterWorker(Worker):
         self.prepare_cache(plan)
         if plan.admissions:
             self.audit.forget_slots({admission.slot for admission in plan.admissions})
+            self.draws.admit(plan.admissions)
             for source in self.sources:
                 source.admit(plan.admissions)
         if plan.nodes <= 1:
@@ -224,7 +227,7 @@ class DrafterWorker(Worker):
 
     def begin(self, sources: tuple[Source, ...], slots: Tensor, nodes: int) -> Draft:
         history = self.texts.of(slots, self.pages)
-        return Draft(self.ops, self.cursor, history, nodes, self.pair.speculation.deepest, sources)
+        return Draft(self.ops, self.cursor, history, self.draws, nodes, self.pair.speculation.deepest, sources)
 
     def _take_turn(self, source: Source, draft: Draft) -> None:
         draft.stages.append(source.choices(draft))

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...models.heads import ParentHead
+from ...models.heads import ParentHead, losses_with_no_head
 from ...models.optimisers import make_optimisers
 from ...models.vocabulary import Vocabulary
 from .examples import Store, on_device
@@ -90,12 +90,11 @@ class Learner:
             yield
 
         losses = []
+        rival = None if self._served.is_untrained else self._served
         tried = min(len(self._held_out), _TRIAL_ROWS[-1])
         for ages in np.arange(tried // PASS_ROWS * PASS_ROWS).reshape(-1, PASS_ROWS):
             rows = self._held_out.at(ages)
-            losses.append(
-                torch.stack([self._losses(head, rows, _LOST) for head in (self._served, self._average)]).cpu()
-            )
+            losses.append(torch.stack([self._losses(head, rows, _LOST) for head in (rival, self._average)]).cpu())
             yield
         old, new = torch.cat(losses, dim=1)
         gains = old - new
@@ -104,10 +103,13 @@ class Learner:
             self._served.load_state_dict(self._average.state_dict())  # in place, where the graphs read it
         return Trial(old.mean().item(), new.mean().item(), won)
 
-    def _losses(self, head: ParentHead, rows: np.ndarray, most: float = math.inf) -> Tensor:
+    def _losses(self, head: ParentHead | None, rows: np.ndarray, most: float = math.inf) -> Tensor:
         questions, truths, depths = on_device(rows, self._device, self._dtype)
-        with torch.autocast(self._device.type, self._dtype, enabled=self._dtype != torch.float32):
-            losses, _ = head.losses(self._vocabulary, questions, truths[:, None])
+        if head is None:
+            losses = losses_with_no_head(questions, truths[:, None])
+        else:
+            with torch.autocast(self._device.type, self._dtype, enabled=self._dtype != torch.float32):
+                losses, _ = head.losses(self._vocabulary, questions, truths[:, None])
         return losses[:, 0].clamp(max=most) * torch.exp(-depths / _DEPTH_SCALE)
 
     def _accumulate(self, rows: np.ndarray, scale: float) -> None:

@@ -21,7 +21,7 @@ from .prefill_attention import prefill_attention
 from .products import gains_from_unpacked, packed_exchange, packed_product, packed_silu_mul
 from .rescore import rescore
 from .routing import combine, route
-from .sampling import clues, sample
+from .sampling import add_noise, clues, sample
 from .thin import thin_product
 from .top_k import top_k
 from .tree import accept, build_tree, lay_out_tree
@@ -33,6 +33,7 @@ is_exact = False
 __all__ = [
     "accept",
     "add_copy_path",
+    "add_noise",
     "add_norm",
     "adjust",
     "build_tree",

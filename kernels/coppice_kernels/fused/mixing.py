@@ -5,8 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..layouts import MIXTURE, Choices
+from ..layouts import MIXTURE, Choices, Noise
 from .hardware import tile
+from .sampling import NOISE_POINTERS, noise_of_children
 
 _DRAFTER = tl.constexpr(MIXTURE.DRAFTER)
 _HEAD = tl.constexpr(MIXTURE.HEAD)
@@ -30,7 +31,7 @@ def _slope(opinion: tl.tensor, chances: tl.tensor, exists: tl.tensor) -> tl.tens
 
 @triton.jit(
     do_not_specialize=["all_states", "first_by_depth", "mixed_depths"],
-    do_not_specialize_on_alignment=["states_ptr", "depths_ptr"],
+    do_not_specialize_on_alignment=["states_ptr", "depths_ptr", *NOISE_POINTERS],
 )
 def _mix_children(
     hidden_ptr: tl.tensor,
@@ -41,6 +42,9 @@ def _mix_children(
     ids_ptr: tl.tensor,
     below_ptr: tl.tensor,
     mixture_ptr: tl.tensor,
+    lengths_ptr: tl.tensor,
+    temperatures_ptr: tl.tensor,
+    seeds_ptr: tl.tensor,
     rows_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     out_scores_ptr: tl.tensor,
@@ -83,7 +87,8 @@ def _mix_children(
     drafters = tl.where(listed, theirs, tl.min(tl.where(listed, theirs, 0.0)) - _UNLISTED_GAP)
     first_chance = tl.exp(tl.sum(tl.where(child == 0, drafters, 0.0)))
     drafters = _opinion(drafters, inside)
-    heads = _opinion(tl.where(tl.abs(heads) < float("inf"), heads, 0.0), inside)
+    heads = tl.where(tl.abs(heads) < float("inf"), heads, 0.0)
+    heads = _opinion(heads + noise_of_children(ids, depth, b, lengths_ptr, temperatures_ptr, seeds_ptr), inside)
 
     mixture_ptr += (b * mixed_depths + depth) * _FIELDS
     scores = tl.load(mixture_ptr + _DRAFTER) * drafters + tl.load(mixture_ptr + _HEAD) * heads
@@ -109,6 +114,7 @@ def mix_children(
     drafted: Choices,
     first_by_depth: int,
     mixture: Tensor,
+    noise: Noise,
     rows: Tensor,
     scales: Tensor | None,
 ) -> tuple[Choices, Tensor]:
@@ -124,6 +130,7 @@ def mix_children(
         depths.contiguous(),
         *drafted,
         mixture,
+        *noise,
         rows,
         scales,
         *out,

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..layouts import CLUE, SAMPLING
+from ..layouts import CLUE, SAMPLING, Noise
 from .fields import (
     CLUE_FIELDS,
     CLUE_NOISE,
@@ -15,11 +15,13 @@ from .fields import (
     SAMPLING_TOP_K,
     SAMPLING_TOP_P,
 )
+from .hardware import tile
 from .top_k import ordered, top_k, trial_bound
 
 # A cutoff among this many leading tokens is read off directly. A lower one takes 32 passes over the row.
 _LEADERS = 64
 _BLOCK = 4096
+NOISE_POINTERS = ["lengths_ptr", "temperatures_ptr", "seeds_ptr"]
 
 
 @triton.jit
@@ -181,7 +183,60 @@ def sample(logits: Tensor, settings: Tensor, seeds: Tensor, positions: Tensor, i
     return drawn
 
 
-@triton.jit(do_not_specialize_on_alignment=["lengths_ptr", "temperatures_ptr", "seeds_ptr"])
+@triton.jit
+def noise_of_children(
+    ids: tl.tensor,
+    depth: tl.tensor,
+    b: tl.tensor,
+    lengths_ptr: tl.tensor,
+    temperatures_ptr: tl.tensor,
+    seeds_ptr: tl.tensor,
+) -> tl.tensor:
+    return _noise(tl.load(seeds_ptr + b), tl.load(lengths_ptr + b) + depth, ids) * tl.load(temperatures_ptr + b)
+
+
+@triton.jit
+def _log_total(scores: tl.tensor) -> tl.tensor:
+    top = tl.max(scores)
+    return top + tl.log(tl.sum(tl.exp(scores - top)))
+
+
+@triton.jit(
+    do_not_specialize=["children", "depths_stride"], do_not_specialize_on_alignment=["depths_ptr", *NOISE_POINTERS]
+)
+def _add_noise(
+    scores_ptr: tl.tensor,
+    ids_ptr: tl.tensor,
+    depths_ptr: tl.tensor,
+    lengths_ptr: tl.tensor,
+    temperatures_ptr: tl.tensor,
+    seeds_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    depths_stride: tl.tensor,
+    children: tl.tensor,
+    weight: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    node, b = tl.program_id(0), tl.program_id(1).to(tl.int64)
+    child = tl.arange(0, BLOCK)
+    at = (b * tl.num_programs(0) + node) * children + child
+    scores = tl.load(scores_ptr + at, child < children, -float("inf"))
+    ids = tl.load(ids_ptr + at, child < children, 0)
+    depth = tl.load(depths_ptr + b * depths_stride + node)
+    noisy = scores + weight * noise_of_children(ids, depth, b, lengths_ptr, temperatures_ptr, seeds_ptr)
+    tl.store(out_ptr + at, noisy + (_log_total(scores) - _log_total(noisy)), child < children)
+
+
+def add_noise(scores: Tensor, ids: Tensor, depths: Tensor, noise: Noise, weight: float) -> Tensor:
+    batch, nodes, children = scores.shape
+    out = torch.empty_like(scores)
+    _add_noise[(nodes, batch)](
+        scores, ids, depths, *noise, out, depths.stride(0), children, weight, tile(children, 1024), num_warps=1
+    )
+    return out
+
+
+@triton.jit(do_not_specialize_on_alignment=NOISE_POINTERS)
 def _clues(
     logits_ptr: tl.tensor,
     normalisers_ptr: tl.tensor,
@@ -205,17 +260,13 @@ def _clues(
             out_ptr + at * CLUE_FIELDS + shift,
             tl.maximum(tl.load(logits_ptr + row * V + ids) - tl.load(normalisers_ptr + row), -16),
         )
-    noise = _noise(tl.load(seeds_ptr + b), tl.load(lengths_ptr + b) + depth, ids)
-    tl.store(out_ptr + at * CLUE_FIELDS + CLUE_NOISE, noise * tl.load(temperatures_ptr + b))
+    noise = noise_of_children(ids, depth, b, lengths_ptr, temperatures_ptr, seeds_ptr)
+    tl.store(out_ptr + at * CLUE_FIELDS + CLUE_NOISE, noise)
 
 
-def clues(
-    logits: Tensor, normalisers: Tensor, ids: Tensor, lengths: Tensor, temperatures: Tensor, seeds: Tensor
-) -> Tensor:
+def clues(logits: Tensor, normalisers: Tensor, ids: Tensor, noise: Noise) -> Tensor:
     out = logits.new_empty(*ids.shape, CLUE.FIELDS)
     block = triton.next_power_of_2(ids.shape[2])
     sizes = logits.shape[2], ids.shape[2], block
-    _clues[ids.shape[:2]](
-        logits, normalisers, ids, lengths, temperatures, seeds, out, *sizes, num_warps=4 if block > 64 else 1
-    )
+    _clues[ids.shape[:2]](logits, normalisers, ids, *noise, out, *sizes, num_warps=4 if block > 64 else 1)
     return out

@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..layouts import MIXTURE, Choices
+from ..layouts import MIXTURE, Choices, Noise
+from .sampling import noise_of_children
 
 
 def mix_children(
@@ -15,6 +16,7 @@ def mix_children(
     drafted: Choices,
     first_by_depth: int,
     mixture: Tensor,
+    noise: Noise,
     rows: Tensor,
     scales: Tensor | None,
 ) -> tuple[Choices, Tensor]:
@@ -25,8 +27,8 @@ def mix_children(
     all of those, and leads where the state `first_by_depth` + the node's depth does.
 
     The head's logits are `hidden` [B, W, H] times the children's `rows` [V, H], and their `scales` [V] if there are
-    any. `mixture` [B, depths, FIELDS] weighs the two. If a child proves true, its weights' log-likelihood rises along
-    what it teaches, and the trust moves towards how often the drafter's first child is the one.
+    any, plus their noise. `mixture` [B, depths, FIELDS] weighs the two. If a child proves true, its weights'
+    log-likelihood rises along what it teaches, and the trust moves towards how often the drafter's first child is it.
     """
     count = drafted.scores.shape[2] - proposed.shape[2]
     theirs, ids, below = (table[..., :count].take_along_dim(states.long()[..., None], 1) for table in drafted)
@@ -41,7 +43,7 @@ def mix_children(
     drafters = torch.cat([theirs.where(listed, unlisted), unlisted.expand_as(proposed)], dim=2)
     heads = (F.embedding(ids, rows).float() @ hidden.float()[..., None])[..., 0]
     heads = (heads if scales is None else heads * scales[ids]).nan_to_num(0, 0, 0)
-    opinions = torch.stack([drafters, heads], dim=3)
+    opinions = torch.stack([drafters, heads + noise_of_children(ids, depths, noise)], dim=3)
     opinions = (opinions - opinions.amax(2, keepdim=True)).clamp(min=MIXTURE.LEAST_OPINION)
     weights = mixture.take_along_dim(depths.long()[..., None], 1)[:, :, None]
     scores = (opinions * weights[..., MIXTURE.WEIGHTS]).sum(3).where(exists, -torch.inf).log_softmax(2)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..layouts import SAMPLING
+from ..layouts import SAMPLING, Noise
 
 _WORD = 0xFFFFFFFF
 
@@ -54,16 +54,28 @@ def sample(logits: Tensor, settings: Tensor, seeds: Tensor, positions: Tensor, i
     return drawn.int()
 
 
-def clues(
-    logits: Tensor, normalisers: Tensor, ids: Tensor, lengths: Tensor, temperatures: Tensor, seeds: Tensor
-) -> Tensor:
-    """The clues (see CLUE) for the tokens `ids` of blocks that follow an anchor at position `lengths` [B].
+def noise_of_children(ids: Tensor, depths: Tensor, noise: Noise) -> Tensor:
+    """What `sample` will add to the logits of `ids` [B, S, K], at nodes whose depths are [B, S] or [S]."""
+    positions = noise.lengths[:, None] + depths
+    return _noise(noise.seeds[:, None, None], positions[..., None], ids.long()) * noise.temperatures[:, None, None]
+
+
+def add_noise(scores: Tensor, ids: Tensor, depths: Tensor, noise: Noise, weight: float) -> Tensor:
+    """The log-probabilities [B, S, K] of the children `ids`, with `weight` times their noise. `depths` are [B, S].
+
+    A node's children keep their total. At temperature 0 no bit changes.
+    """
+    noisy = scores + weight * noise_of_children(ids, depths, noise)
+    return noisy + (scores.logsumexp(2, keepdim=True) - noisy.logsumexp(2, keepdim=True))
+
+
+def clues(logits: Tensor, normalisers: Tensor, ids: Tensor, noise: Noise) -> Tensor:
+    """The clues (see CLUE) for the tokens `ids` of the blocks that follow the anchors.
 
     The first three are log-probabilities, no lower than -16, at the depth before, the token's own and the next; a
-    block's ends stand in for what lies beyond. The last is the noise that `sample` will add, times the temperature [B].
+    block's ends stand in for what lies beyond. The last is the token's noise.
     """
     depth = torch.arange(ids.shape[1], device=ids.device)
     near = [(depth + shift).clamp(0, len(depth) - 1) for shift in (-1, 0, 1)]
     parts = [(logits[:, at].gather(2, ids.long()) - normalisers[:, at, None]).clamp(min=-16) for at in near]
-    noise = _noise(seeds[:, None, None], (lengths[:, None] + depth)[..., None], ids.long())
-    return torch.stack([*parts, noise * temperatures[:, None, None]], dim=3)
+    return torch.stack([*parts, noise_of_children(ids, depth, noise)], dim=3)

@@ -15,7 +15,7 @@ from .source import LEAF, Block, Draft, Setting, Source
 
 
 class DFlashSource(Source):
-    """Its own choices give plain DDTree: a node's state is just its depth."""
+    """Its own choices give DDTree, with the sampler's noise: a node's state is just its depth."""
 
     name = "the drafter"
     model: DFlash
@@ -30,7 +30,8 @@ class DFlashSource(Source):
         self._blocks[:, TREE.TOKEN] = spec.mask_token_id
         self._blocks[:, TREE.PARENT] = (depths - 1).clamp(min=0)
         self._blocks[:, TREE.DEPTH] = depths
-        self._next_depths = (depths[: spec.depths] + 1)[:, None]
+        self._depths = depths[: spec.depths]
+        self._next_depths = (self._depths + 1)[:, None]
         self._next_depths[-1] = LEAF
         all_but_the_root = max(max(setting.shapes.batches) - 1, 1)
         self._children = min(all_but_the_root, spec.draft_vocab_size)
@@ -82,4 +83,5 @@ class DFlashSource(Source):
         children = next((source.ranked for source in draft.sources if source.ranked), self._children)
         best = draft.block.best(children) if self.setting.branches else draft.block.best(1)
         scores = best.logits - best.normalisers[..., None]
-        return Choices(scores, self.model.tokens(best.columns), self._next_depths.expand(scores.shape).contiguous())
+        choices = Choices(scores, self.model.tokens(best.columns), self._next_depths.expand(scores.shape).contiguous())
+        return draft.with_noise(choices, self._depths.expand(scores.shape[:2]))

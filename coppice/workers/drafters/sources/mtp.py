@@ -149,10 +149,10 @@ class MtpSource(Source):
         return choices, tree
 
     def choices(self, draft: Draft) -> Choices:
-        def score(hidden: Tensor, *_: Tensor) -> Choices:
+        def score(hidden: Tensor, states: Tensor, depths: Tensor) -> Choices:
             logits = self.setting.vocabulary.logits(draft.ops, hidden.flatten(0, 1))
             best, ids, normalisers = draft.ops.top_k(logits, self._children)
             tables = best - normalisers[:, None], ids, torch.full_like(ids, LEAF)
-            return Choices(*(table.unflatten(0, hidden.shape[:2]) for table in tables))
+            return draft.with_noise(Choices(*(table.unflatten(0, hidden.shape[:2]) for table in tables)), depths)
 
         return self.grow(draft, score)[0]

@@ -13,7 +13,7 @@ from ....devices import upload_together
 from ....steps.plan import Admission
 from ....steps.reports import CacheSize
 from .mtp import MtpSource
-from .source import LEAF, Draft, Setting
+from .source import LEAF, Draft, Setting, in_order
 
 _PASSES = 3
 _WIDTH = 6
@@ -127,11 +127,18 @@ class MtpHelp(MtpSource):
             proposed = ops.top_k(logits, self._proposals)[1].unflatten(0, hidden.shape[:2])
             states = states.clamp(min=self._nodes)  # which is the root's
             children, taught = ops.mix_children(
-                hidden, proposed, states, depths, drafted, first_by_depth, mixture, *vocabulary.output_rows()
+                hidden,
+                proposed,
+                states,
+                depths,
+                drafted,
+                first_by_depth,
+                mixture,
+                draft.noise,
+                *vocabulary.output_rows(),
             )
             asked.append((children.ids, taught))
-            scores, order = children.scores.sort(descending=True)
-            return Choices(scores, children.ids.gather(2, order), children.below.gather(2, order))
+            return in_order(children)
 
         grown, tree = self.grow(draft, score)
         self._lengths[history.slots] = history.lengths

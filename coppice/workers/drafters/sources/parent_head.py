@@ -1,15 +1,11 @@
 """Our own kind of head, which `coppice train` makes and a server learns."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor, nn
 
 from ....models.drafter_spec import HeadSpec
 from ....models.heads import Evidence, ParentHead, ask, find_evidence
 from ....models.linear import frozen
-from ....steps.plan import Admission
-from .draws import Draws
 from .pairs import PairSource
 from .source import Draft, Setting
 
@@ -29,7 +25,6 @@ class ParentSource(PairSource):
             self.model = ParentHead.untrained(drafter, spec, device, dtype)
         self.sees_copies = spec.copies
         vocabulary.keep_outputs()
-        self._draws = Draws(setting)
         # A round has hundreds of parents for each sequence, too many to look up over the link to host memory.
         self.table = None
         if vocabulary.is_on_host:
@@ -46,20 +41,16 @@ class ParentSource(PairSource):
             for rows, some in zip(self.table.split(_TOKENS_AT_ONCE), tokens.split(_TOKENS_AT_ONCE), strict=True):
                 rows.copy_(self.model.about_tokens(self.setting.vocabulary, some))
 
-    def admit(self, admissions: Sequence[Admission]) -> None:
-        self._draws.admit(admissions)
-
     def evidence(self, draft: Draft) -> Evidence:
         if draft.evidence is None:
-            history = draft.history
             draft.evidence = find_evidence(
                 draft.ops,
                 self.spec,
                 draft.block.logits,
                 draft.block.best(self.ranked),
-                history,
+                draft.history,
                 draft.copy if self.spec.copies else None,
-                *self._draws.of(history.slots),
+                draft.noise,
             )
         return draft.evidence
 

@@ -10,16 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from coppice_kernels import Ops
-from coppice_kernels.layouts import Choices, Copy, History
+from coppice_kernels.layouts import Choices, Copy, History, Noise
 
 from ....models.cache import Cache
 from ....models.drafter_spec import DrafterSpec
-from ....models.heads import Evidence, Ranked
+from ....models.heads import NOISE_WEIGHT, Evidence, Ranked
 from ....models.vocabulary import Vocabulary
 from ....pair import Pair
 from ....steps.plan import Admission
 from ....steps.reports import CacheSize
 from ...shapes import Shapes
+from ..draws import Draws
 
 LEAF = -(2**30)  # a state with no children; it stays negative when a number of states is added
 
@@ -46,6 +47,12 @@ class Setting(NamedTuple):
         return torch.zeros(shape, dtype=torch.int32, device=self.device)
 
 
+def in_order(choices: Choices) -> Choices:
+    """Each state's children, from the likeliest down."""
+    scores, order = choices.scores.sort(descending=True, stable=True)
+    return Choices(scores, choices.ids.gather(2, order), choices.below.gather(2, order))
+
+
 class Block:
     """What a DFlash pass predicts at each depth."""
 
@@ -69,6 +76,7 @@ class Draft:
     ops: Ops
     cursor: Tensor
     history: History
+    draws: Draws
     nodes: int  # of each tree
     deepest: int
     sources: Sequence["Source"]  # all that take part
@@ -79,6 +87,17 @@ class Draft:
     @cached_property
     def copy(self) -> Copy:
         return self.ops.find_copy(self.history, self.deepest)
+
+    @cached_property
+    def noise(self) -> Noise:
+        return Noise(self.history.lengths, *self.draws.of(self.history.slots))
+
+    def with_noise(self, choices: Choices, depths: Tensor) -> Choices:
+        """Scored and ordered again by the noise that the target will draw with, at the states' `depths` [B, S]."""
+        if choices.scores.shape[2] == 1:
+            return choices
+        scores = self.ops.add_noise(choices.scores, choices.ids, depths, self.noise, NOISE_WEIGHT)
+        return in_order(choices._replace(scores=scores))
 
 
 class Source(ABC):

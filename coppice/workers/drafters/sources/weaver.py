@@ -1,7 +1,5 @@
 """A Weaver head, which scores a node's children given all of its ancestors."""
 
-from collections.abc import Sequence
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -11,10 +9,8 @@ from coppice_kernels.layouts import CLUE, PLACE, TREE, Choices
 
 from ....models.vocabulary import in_host_memory
 from ....models.weaver import Weaver
-from ....steps.plan import Admission
 from ....weights.quantise import to_int8_rows
 from ..waves import Waves, grow_in_waves
-from .draws import Draws
 from .source import Draft, Setting, Source
 
 _CHILDREN = 32
@@ -39,7 +35,6 @@ class WeaverSource(Source):
         self._last_states = torch.zeros(
             setting.slots, setting.spec.stack.hidden_size, dtype=setting.dtype, device=setting.device
         )
-        self._draws = Draws(setting)
         self._table = self._make_table() if setting.vocabulary.is_on_host else None
 
     def _make_table(self) -> tuple[Tensor, Tensor]:
@@ -64,9 +59,6 @@ class WeaverSource(Source):
         rows, scales = self._table
         return ops.gather_rows(rows, tokens) * F.embedding(tokens, scales)
 
-    def admit(self, admissions: Sequence[Admission]) -> None:
-        self._draws.admit(admissions)
-
     def waves(self, nodes: int) -> Waves:
         return Waves.for_tree(nodes, self._depths, self.setting.branches)
 
@@ -87,11 +79,9 @@ class WeaverSource(Source):
     def _shortlist(self, draft: Draft) -> tuple[Tensor, Tensor, Tensor]:
         """Each depth's, [B, depths, C]; the drafter's log-probabilities for them; and the target's noise for them."""
         logits = draft.block.logits
-        history = draft.history
         ids = logits.topk(self._candidates, sorted=False).indices.int()
         normalisers = draft.block.best(1).normalisers
-        clues = draft.ops.clues(logits, normalisers, ids, history.lengths, *self._draws.of(history.slots))
-        clues = clues[:, : self._depths]
+        clues = draft.ops.clues(logits, normalisers, ids, draft.noise)[:, : self._depths]
         return ids[:, : self._depths].contiguous(), clues[..., CLUE.OWN], clues[..., CLUE.NOISE]
 
     def choices(self, draft: Draft) -> Choices:

@@ -18,9 +18,10 @@ from coppice.train.blocks import draft_blocks, make_blocks
 from coppice.train.features import tap
 from coppice.workers.group import Workers
 from coppice_kernels import reference
+from coppice_kernels.layouts import Noise
 from tests.checkpoints import DEVICE, greedy, random_prompt, save_drafter
 from tests.coppice.workers.drafters.by_hand import TAPS, hidden_by_hand, run
-from tests.drafts import begun, draft_logits
+from tests.drafts import begun, best_first, draft_logits, paths_of, sample_from_now, with_noise
 from tests.oracle import oracle_engine
 
 PROMPT, LAYERS = random_prompt(70), [(24, True), (None, False)]
@@ -49,8 +50,31 @@ def assert_best_first(drafter, ids, edges):
     assert paths[1:] == [path for path, _, _ in sorted(found, key=lambda entry: -entry[2])[:39]]
 
 
-@pytest.mark.parametrize("kind", ["DFlash2", "DSpark"])
-def test_a_tree_follows_scores_given_the_parent(hybrid, tmp_path, kind):
+def test_a_plain_tree_follows_the_noise_that_the_target_will_draw_with(hybrid):
+    text, drafter = drafted(hybrid, hybrid.drafter)
+    scores, ids = (
+        hybrid.oracle.lm_head(hidden_by_hand(hybrid.oracle, hybrid.drafter, text, LAYERS)[1:])
+        .detach()
+        .log_softmax(1)
+        .topk(39)
+    )
+
+    def served(temperature, **sampling):
+        sample_from_now(drafter, temperature, **sampling)
+        return paths_of(drafter.step(StepPlan.of_trees((0,), 40))[0])
+
+    def children(path):
+        depth = len(path)
+        return dict(
+            zip(ids[depth].tolist(), with_noise(scores[depth], ids[depth], [*text, *path], 0.8).tolist(), strict=True)
+        )
+
+    assert served(0.8) == list(best_first(children, 40, 15))[1:] != served(0)
+    assert served(0.8, top_k=1) == served(0.8, min_p=1.0) == served(0), "the noise then decides nothing"
+
+
+@pytest.mark.parametrize(("kind", "temperature"), [("DFlash2", 0), ("DSpark", 0), ("DFlash2", 0.8)])
+def test_a_tree_follows_scores_given_the_parent(hybrid, tmp_path, kind, temperature):
     if kind == "DFlash2":
         options = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 8, "selector_top_k": 16}
         convs = [f"layers.{i}.{x}_conv" for i in range(2) for x in ("attention", "mlp")]
@@ -64,12 +88,14 @@ def test_a_tree_follows_scores_given_the_parent(hybrid, tmp_path, kind):
     save_drafter(tmp_path, shapes, architectures=[f"{kind}DraftModel"], dflash_config=TAPS | options)
     (text, drafter), w = drafted(hybrid, tmp_path), load_file(tmp_path / "model.safetensors")
     hidden = hidden_by_hand(hybrid.oracle, tmp_path, text, LAYERS)[kind == "DFlash2" :]
+    sample_from_now(drafter, temperature)
     (ids, got), every = (
         (tensor[0].cpu() for tensor in drafter.sources[1].edges(begun(drafter))),
         hybrid.oracle.lm_head(hidden).detach(),
     )
     logits = every.gather(1, ids.long())
     torch.testing.assert_close(logits, every.topk(16 if kind == "DFlash2" else 64).values, atol=1e-3, rtol=0)
+    logits = torch.stack([with_noise(logits[d], ids[d], text + [0] * d, temperature) for d in range(len(ids))])
     before, after = (w[name] for name in shapes if name.endswith("codebook") or name in MARKOV)
     codes = before[torch.cat([torch.full_like(ids[:1], text[-1]), ids[:-1]])]
     if kind == "DFlash2":
@@ -123,7 +149,13 @@ def test_our_head_scores_in_serving_as_in_training(hybrid, tmp_path):
     history, best = blocks.history, Ranked.of(reference, logits, 32)
     copy = reference.find_copy(history, 15)
     evidence = find_evidence(
-        reference, pair.drafter.head, logits, best, history, copy, blocks.temperatures, blocks.seeds
+        reference,
+        pair.drafter.head,
+        logits,
+        best,
+        history,
+        copy,
+        Noise(history.lengths, blocks.temperatures, blocks.seeds),
     )
     assert torch.equal(evidence.ids, ids) and evidence.runs.any() and evidence.clues[..., 3].all()
     chosen = torch.randint(32, (1, 15, 1), device=device)

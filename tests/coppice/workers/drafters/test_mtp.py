@@ -16,7 +16,17 @@ from coppice.workers.drafters.sources import mtp_help
 from coppice.workers.group import Workers
 from tests.checkpoints import ROOT, greedy, random_prompt
 from tests.conversations import ask
-from tests.drafts import KNOWN_PROMPTS, begun, best_first, paths_of, trained, with_mtp_head
+from tests.drafts import (
+    KNOWN_PROMPTS,
+    begun,
+    best_first,
+    noise_after,
+    paths_of,
+    sample_from_now,
+    trained,
+    with_mtp_head,
+    with_noise,
+)
 from tests.oracle import OracleWorkers
 
 
@@ -59,15 +69,17 @@ def drafter_after(model, prompts, count, **settings):
     return workers.drafter, prompts[-1] + truth
 
 
-@pytest.mark.parametrize("cached", [False, True])
-def test_every_node_that_is_run_scores_as_the_definition_says(with_mtp, cached):
+@pytest.mark.parametrize(("cached", "temperature"), [(False, 0), (True, 0.8)])
+def test_every_node_that_is_run_scores_as_the_definition_says(with_mtp, cached, temperature):
     (model, scores), prompt = with_mtp, random_prompt(150)
     drafter, text = drafter_after(model, [prompt[:128] + random_prompt(9)] * cached + [prompt], 20, tree_nodes=16)
+    sample_from_now(drafter, temperature)
     choices = [table[0].cpu() for table in begun(drafter, nodes=16).stages[0]]
     paths = {0: ()}
     for state, (own, ids, below) in enumerate(zip(*choices, strict=True)):
-        wanted = scores(text, paths[state]).topk(16)
-        assert ids.tolist() == wanted.indices.tolist()
+        best, tokens = scores(text, paths[state]).topk(16)
+        wanted = with_noise(best, tokens, [*text, *paths[state]], temperature).sort(descending=True)
+        assert ids.tolist() == tokens[wanted.indices].tolist()
         torch.testing.assert_close(own, wanted.values, atol=5e-3, rtol=0)
         paths |= {next: (*paths[state], token) for token, next in zip(ids.tolist(), below.tolist(), strict=True)}
     assert len(choices[0]) == 13 and max(len(paths[state]) for state in range(13)) >= 4
@@ -111,14 +123,16 @@ def with_help(model, **settings):
     return Engine(config, _executor=LocalExecutor(workers)), workers.drafter
 
 
-def test_beside_a_drafter_it_adds_common_tokens_and_scores_all_by_their_weights(with_mtp, monkeypatch):
+@pytest.mark.parametrize("temperature", [0, 0.8])
+def test_beside_a_drafter_it_adds_common_tokens_and_scores_all_by_their_weights(with_mtp, monkeypatch, temperature):
     monkeypatch.setattr(mtp_help, "_COMMON_TOKENS", 64)
     model, scores = with_mtp
-    engine, drafter = with_help(model)
+    engine, drafter = with_help(model, max_num_seqs=1)
     turn = ask(engine, prompt := random_prompt(70), 9)
     assert turn.answer == greedy(model.oracle, prompt, 9)
-    helper, draft = drafter.sources[1], begun(drafter, [int(drafter.cursor[:, 0].argmax())], 16)
-    helper.admit([Admission(slot, SamplingParams(), 0, frozenset(), 1) for slot in range(2)])
+    sample_from_now(drafter, temperature)
+    helper, draft = drafter.sources[1], begun(drafter, nodes=16)
+    helper.admit([Admission(0, SamplingParams(), 0, frozenset(), 1)])
     helper.mixture[0] = torch.tensor([[0.0, 1.0, 0.4], [0.3, 0.6, 0.5], [0.9, 0.2, 0.6]])
     theirs, run = draft.stages[0], helper._nodes
     assert helper.price == 3 / model.oracle.config.num_hidden_layers
@@ -130,7 +144,8 @@ def test_beside_a_drafter_it_adds_common_tokens_and_scores_all_by_their_weights(
         heads = scores(prompt + turn.answer, path)
         listed = dict(zip(theirs.ids[0, len(path)].tolist(), theirs.scores[0, len(path)].tolist(), strict=True))
         drafters = dict.fromkeys(heads[:64].topk(16).indices.tolist(), min(listed.values()) - 1) | listed
-        opinions = torch.stack([torch.tensor([*drafters.values()]), heads[[*drafters]]])
+        noise = noise_after([*prompt, *turn.answer, *path], [*drafters], temperature)
+        opinions = torch.stack([torch.tensor([*drafters.values()]), heads[[*drafters]] + noise])
         opinions = (opinions - opinions.amax(1, keepdim=True)).clamp(min=-20)
         wanted = (helper.mixture[0, len(path), :2].cpu() @ opinions).log_softmax(0).sort(descending=True)
         torch.testing.assert_close(own[own.isfinite()], wanted.values, atol=5e-3, rtol=0)

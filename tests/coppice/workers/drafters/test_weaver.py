@@ -13,17 +13,16 @@ import torch
 from coppice import ConfigError, SamplingParams, generate
 from coppice.models.weaver import Weaver
 from coppice.pair import check_weights, resolve
-from coppice.steps.plan import Admission, StepPlan
+from coppice.steps.plan import StepPlan
 from coppice.workers.drafters.waves import Waves, grow_in_waves
 from coppice.workers.drafters.worker import DrafterWorker
 from coppice.workers.group import Workers
 from coppice_kernels import ops_for, reference
 from coppice_kernels.layouts import TREE, Choices
-from coppice_kernels.reference.sampling import _noise
 from tests.checkpoints import DEVICE, ROOT, VOCABULARY, greedy, random_prompt
 from tests.conversations import ask
 from tests.coppice.workers.drafters.by_hand import hidden_by_hand, run
-from tests.drafts import best_first, paths_of
+from tests.drafts import best_first, noise_after, paths_of, sample_from_now
 
 HEADS = ROOT / "tests/data/weaver"
 PROMPT = random_prompt(70)
@@ -55,7 +54,7 @@ def test_a_served_tree_is_the_best_first_one_of_the_heads_definition(hybrid, lay
     workers = Workers.load(resolve(hybrid.config(drafter_head=str(HEADS / layout), max_num_seqs=1, tree_nodes=12)))
     text = run(workers, PROMPT, 9)
     assert text == PROMPT + greedy(hybrid.oracle, PROMPT, 9)
-    workers.drafter.sources[1].admit([Admission(0, SamplingParams(temperature=temperature), 5, frozenset(), 1)])
+    sample_from_now(workers.drafter, temperature)
     oracle, weaver = hybrid.oracle, read(layout)
     block = hidden_by_hand(oracle, hybrid.drafter, text, [(24, True), (None, False)])[None, 1:]
     prefix = weaver.prefix(oracle.model(torch.tensor([text[:-1]])).last_hidden_state[:, -1], block)
@@ -65,8 +64,7 @@ def test_a_served_tree_is_the_best_first_one_of_the_heads_definition(hybrid, lay
         inputs = weaver.about_tokens(oracle.model.embed_tokens(torch.tensor([[text[-1], *path]])))
         correction = weaver(prefix, inputs, depths[None], (depths[:, None] >= depths)[None])[0, -1]
         ids = oracle.lm_head(block[0, len(path)]).topk(24).indices
-        noise = temperature * _noise(torch.tensor(5), torch.tensor(len(text) - 1 + len(path)), ids)
-        logits = oracle.lm_head(block[0, len(path)] + correction)[ids] + noise
+        logits = oracle.lm_head(block[0, len(path)] + correction)[ids] + noise_after([*text, *path], ids, temperature)
         return dict(zip(ids.tolist(), logits.log_softmax(0).tolist(), strict=True))
 
     (tree,) = workers.drafter.step(StepPlan.of_trees([0], 12))

@@ -26,7 +26,7 @@ from coppice_kernels import reference
 from serve_app.loop import EngineLoop
 from tests.checkpoints import DEVICE, random_prompt, save_drafter
 from tests.conversations import ask
-from tests.drafts import begun, noisy_weaver
+from tests.drafts import begun, noisy_weaver, sample_from_now
 from tests.engines import deltas_of
 from tests.learners import SAMPLING, learn, prompts, serve, unseen
 from tests.parity import CASES
@@ -171,6 +171,18 @@ def test_a_head_that_is_no_better_is_not_served(untaught, monkeypatch, rate):
     engine = Engine(learning())
     serve(engine, count=16)
     assert engine.learn() and learn(engine)["learning_heads"] == 0 and unseen(engine, 4) == untaught
+
+
+def test_the_first_head_must_beat_the_scores_that_are_served_with_none(hybrid):
+    drafter = Workers.load(resolve(hybrid.config(learn=True, max_num_seqs=1))).drafter
+    drafter.allocate(CacheSize(2, 64))
+    sample_from_now(drafter, 0.8)
+    draft = begun(drafter)
+    questions = heads.ask(draft.block.hidden, drafter.head.evidence(draft), draft.history.anchors)
+    scores, ids, _ = (table[..., 0] for table in draft.stages[0])
+    truths = (questions.ids == ids[..., None]).int().argmax(2)
+    assert drafter.head.model.is_untrained and truths.any()
+    torch.testing.assert_close(heads.losses_with_no_head(questions, truths), -scores, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("place", ["learner.Learner._update", "examples.Layout.label", "folder.write_weights"])
