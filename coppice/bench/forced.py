@@ -6,7 +6,14 @@ from torch import Tensor
 from ..models.shards import Ranks
 
 
-class LoneRank(Ranks):
+class WithEveryToken(Ranks):
+    """It embeds its peers' tokens as its own. They would else be zeros, and all choose the same experts."""
+
+    def is_mine(self, ranks: Tensor) -> Tensor:
+        return ranks >= 0
+
+
+class LoneRank(WithEveryToken):
     """One rank's shapes, with no peers."""
 
     def sum(self, x: Tensor) -> Tensor:

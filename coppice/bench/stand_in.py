@@ -16,6 +16,7 @@ from coppice_kernels.channel import INBOX_BYTES
 
 from ..link.copy_engines import CopyEngines
 from ..link.direct import SHARED_BYTES, DirectRanks
+from .forced import WithEveryToken
 
 PCIE4_BYTES_PER_SECOND = 25e9  # what 16 lanes carry each way, of their 31.5e9
 _KERNELS_SHARE = 0.85
@@ -45,11 +46,15 @@ class _SlowedCopyEngines(CopyEngines):
             super().copy(stream, target, source, min(int(size * self._times) - done, size))
 
 
+class _Mirrored(DirectRanks, WithEveryToken):
+    pass
+
+
 def beside_a_stand_in(device: torch.device) -> DirectRanks:
     """On a faster link every byte is sent more than once. Kernels get a little less of a link than copy engines do."""
     times = max(_copy_rate(device) / PCIE4_BYTES_PER_SECOND, 1)
     mirror = torch.zeros(SHARED_BYTES, dtype=torch.uint8, pin_memory=True)
-    ranks = DirectRanks.over(mirror, mirror, 0, device, _SECONDS)
+    ranks = _Mirrored.over(mirror, mirror, 0, device, _SECONDS)
     words = ranks.channel.incoming.words.repeat(math.ceil(_KERNELS_SHARE * times), 1).pin_memory()
     inbox = ranks.channel.incoming._replace(words=words)
     return replace(

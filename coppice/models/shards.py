@@ -55,6 +55,9 @@ class Ranks:
         first = self.rank * count // self.size
         return slice(first * width, (first + each) * width)
 
+    def is_mine(self, ranks: Tensor) -> Tensor:
+        return ranks == self.rank
+
     def sum(self, x: Tensor) -> Tensor:
         if self.in_order and self.size > 2:  # two numbers have one sum
             return x.copy_(reduce(torch.add, self.gather(x[..., None]).float().unbind(-1)))

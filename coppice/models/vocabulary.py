@@ -160,10 +160,9 @@ class Vocabulary(nn.Module):
             return ops_for(tokens.device).gather_rows(self._on_host, tokens)
         if self._ranks.size == 1:
             return F.embedding(tokens, self.embedding)
-        row = tokens - self._ranks.rank * len(self.embedding)
-        nearest = row.clamp(0, len(self.embedding) - 1)
-        is_mine = nearest == row
-        return self._ranks.sum(F.embedding(nearest, self.embedding) * is_mine[:, None])
+        each = len(self.embedding)
+        is_mine = self._ranks.is_mine(tokens // each)
+        return self._ranks.sum(F.embedding(tokens % each, self.embedding) * is_mine[:, None])
 
     def logits(self, ops: Ops, hidden: Tensor) -> Tensor:
         """This rank's share, in float32: bfloat16 spaces logits near 20 by 0.125, turning close calls into ties."""
