@@ -19,7 +19,7 @@ from torch import Tensor
 UNIT_BYTES = 128
 UNIT_WORDS = UNIT_BYTES // 4
 MOVERS = 4  # each way
-MOST_WAVES = 4
+MOST_WAVES = 3
 MESSAGE_BYTES = 8 * 2**20
 MARK_STRIDE = UNIT_BYTES // 8  # a unit for each, so that polling one does not hold up the writing of another
 _MARKS_BYTES = 4096
@@ -72,10 +72,8 @@ def cuts_for(rows: int, outputs: int, inputs: int, itemsize: int) -> tuple[int, 
     tenths: tuple[int, ...]
     if size < 4 * _LEAST_BYTES_FOR_WAVES:
         tenths = (8,) if inputs > outputs else (6,)
-    elif inputs <= outputs:
-        tenths = (2, 5)
     else:
-        tenths = (4, 8) if size < 8 * _LEAST_BYTES_FOR_WAVES else (4, 7, 9)
+        tenths = (4, 8) if inputs > outputs else (2, 5)
     return tuple(width * share // 10 for share in tenths)
 
 

@@ -12,9 +12,11 @@ prefill, every product is repeated. Neither adds anything for the start of a ker
 
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import cycle
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -25,6 +27,7 @@ from coppice.bench.stand_in import beside_a_stand_in
 from coppice.models.linear import Linear, PackedBlock
 from coppice.models.shards import PendingTerms, Ranks, Terms
 from coppice_kernels import Ops, fused
+from coppice_kernels.channel import cuts_for
 from coppice_kernels.packing import TILE, Packed
 from coppice_kernels.twelve_bits import pack_twelve_bits
 from scripts.bench.harness import Parser, free_memory, report, shapes
@@ -63,6 +66,11 @@ def slowed_products(rows: int, inputs: int) -> list[tuple[Tensor, Linear]]:
     return random_products(rows, wider)
 
 
+def waves_of(rows: int, inputs: int) -> AbstractContextManager[object]:
+    """A slowed product goes in the waves of the one that it stands for."""
+    return patch("coppice_kernels.fused.products.cuts_for", return_value=cuts_for(rows, HIDDEN, inputs, 2))
+
+
 @dataclass(frozen=True, kw_only=True)
 class Slowed(LoneRank):
     """`inner`, with slowed products in place of the summed ones of this many rows."""
@@ -76,7 +84,10 @@ class Slowed(LoneRank):
 
     def terms(self, ops: Ops, x: Tensor, last: Linear | None) -> Terms:
         slowed = self.products.get((len(x), x.shape[1]))
-        return self.inner.terms(ops, *(next(slowed) if slowed else (x, last)))
+        if not slowed:
+            return self.inner.terms(ops, x, last)
+        with waves_of(len(x), x.shape[1]):
+            return self.inner.terms(ops, *next(slowed))
 
     def sum(self, x: Tensor) -> Tensor:
         return self.inner.sum(x)
@@ -99,10 +110,11 @@ def sums() -> None:
         figures = {}
         for inputs in SUMMED_INPUTS:
             products = slowed_products(rows, inputs) * 4
-            alone, beside = (
-                1e3 * milliseconds([partial(sum_and_norm, ranks, *product) for product in products])
-                for ranks in (LoneRank(0, 2), linked)
-            )
+            with waves_of(rows, inputs):
+                alone, beside = (
+                    1e3 * milliseconds([partial(sum_and_norm, ranks, *product) for product in products])
+                    for ranks in (LoneRank(0, 2), linked)
+                )
             figures[f"behind {alone:.0f} µs"] = round(beside - alone, 1)
         report(rows=rows, added_microseconds=figures)
     message = torch.randn(512, HIDDEN, dtype=torch.bfloat16, device=GPU)
