@@ -101,10 +101,8 @@ class Experts(nn.Module):
         if shared and shared.gate:
             rows.append(Part(f"{name}.{shared.gate}", (1, hidden), delicate=True))
         router = torch.cat([read_matrix(weights, part) for part in rows])
-        self.router, self._gated = (
-            Linear([Dense(F.pad(router, (0, 0, 0, -len(router) % 8)), keep_rows=True)]),
-            len(rows) > 1,
-        )
+        self.router = Linear([Dense(F.pad(router, (0, 0, 0, -len(router) % 8)), keep_rows=True, thin=True)])
+        self._gated = len(rows) > 1
         self.bias, self.shared = None, None
         if experts.sigmoid:
             self.bias = frozen(weights.read(f"{name}.gate.e_score_correction_bias", (count,), exact=True))

@@ -39,12 +39,12 @@ def _cpu_product(x: Tensor, weight: Tensor) -> Tensor:
 class Dense(nn.Module):
     """A matrix in the model's dtype. With `keep_rows`, its rows can still be read after `settle`."""
 
-    def __init__(self, weight: Tensor, *, keep_rows: bool = False) -> None:
+    def __init__(self, weight: Tensor, *, keep_rows: bool = False, thin: bool = False) -> None:
         super().__init__()
         self.weight = frozen(weight)
         self.outputs = weight.shape[-2]
         self.keep_rows = keep_rows
-        self.thin = False
+        self.thin = thin
         self._rows: Tensor | None = None
 
     def settle(self) -> None:
@@ -69,7 +69,9 @@ class Dense(nn.Module):
         return ops.dense_product(x, self.weight[first:] if first else self.weight)
 
     def in_float32(self, ops: Ops, x: Tensor) -> Tensor:
-        return self(ops, x) if self.weight.is_mkldnn else ops.dense_product(x, self.weight, torch.float32)
+        if self.weight.is_mkldnn:
+            return self(ops, x)
+        return (ops.thin_product if self.thin else ops.dense_product)(x, self.weight, torch.float32)
 
 
 class PackedBlock(nn.Module):

@@ -339,7 +339,9 @@ def test_gather_rows_from_host_memory(dtype):
 @pytest.mark.parametrize(("rows", "outputs"), [(1, 6), (33, 96) if GPU else (5, 8)])
 def test_thin_product(dtype, rows, outputs):
     inputs = 5120 if GPU and rows > 1 else 1184
-    check("thin_product", randn(rows, inputs + 16, dtype=dtype)[:, 16:], randn(outputs, inputs, dtype=dtype) / 32)
+    x, weight = randn(rows, inputs + 16, dtype=dtype)[:, 16:], randn(outputs, inputs, dtype=dtype) / 32
+    check("thin_product", x, weight)
+    assert check("thin_product", x, weight, torch.float32).dtype == torch.float32
 
 
 @each_dtype

@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+_ROWS = 2  # for each program, which one warp can norm with no barrier
+
 
 @triton.jit
 def _input(
@@ -71,7 +73,7 @@ def tree_conv(
 ) -> Tensor:
     rows, channels = x.shape
     out = x.new_empty(rows, channels)
-    _tree_conv[(triton.cdiv(rows, 8), triton.cdiv(channels, key_dim))](
+    _tree_conv[(triton.cdiv(rows, _ROWS), triton.cdiv(channels, key_dim))](
         x,
         weight,
         tails,
@@ -86,7 +88,8 @@ def tree_conv(
         key_heads,
         key_dim,
         key_dim**-0.5,
-        8,
+        _ROWS,
+        num_warps=1,
     )
     return out
 

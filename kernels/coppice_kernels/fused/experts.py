@@ -28,7 +28,8 @@ def _tiling(x: Tensor, routes: Routes, packed: bool) -> _Tiling:
     if x.dtype == torch.float32:
         return _Tiling(min(width, 16), 64, 4, 1)
     if width == NARROW_TILE:
-        return _Tiling(width, 128 if packed else 64, 4, 3)
+        is_short = packed and x.shape[1] <= 2 * TILE  # each warp's start then weighs as much as its products
+        return _Tiling(width, 128 if packed else 64, 2 if is_short else 4, 3)
     if hardware(x.device).roomy:
         return _Tiling(width, 128, 8 if packed else 4, 3)
     return _Tiling(32, 128, 4, 3) if packed else _Tiling(width, 64, 4, 2)

@@ -1,11 +1,14 @@
-"""A product with few rows and few outputs, for which cuBLAS takes two launches."""
+"""A product with few rows and few outputs, for which cuBLAS takes two launches or few multiprocessors."""
 
-import torch.nn.functional as F
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from .dense import dense_product
+
 _MOST_ROWS = 64
+_MOST_MULTIPLICATIONS = 2**25
 _EDGE = 4
 
 
@@ -35,12 +38,13 @@ def _thin_product(
     )
 
 
-def thin_product(x: Tensor, weight: Tensor) -> Tensor:
-    return F.linear(x, weight) if len(x) > _MOST_ROWS else multiply_thin(x, weight)
+def thin_product(x: Tensor, weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    is_thin = len(x) <= _MOST_ROWS and len(x) * weight.numel() <= _MOST_MULTIPLICATIONS
+    return (multiply_thin if is_thin else dense_product)(x, weight, dtype)
 
 
-def multiply_thin(x: Tensor, weight: Tensor) -> Tensor:
-    out = x.new_empty(len(x), len(weight))
+def multiply_thin(x: Tensor, weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    out = x.new_empty(len(x), len(weight), dtype=dtype)
     _thin_product[(triton.cdiv(len(x), _EDGE), triton.cdiv(len(weight), _EDGE))](
         x, weight, out, x.stride(0), len(x), *weight.shape, _EDGE, 1024, num_warps=4
     )
