@@ -49,6 +49,7 @@ class Form:
         "</function",
         "</param",
     )  # see `skip_leftovers`
+    NEXT_CALL: ClassVar[tuple[str, ...]] = ("<",)  # what may follow a call on its line, and be no word about it
     IS_EVER_QUOTED: ClassVar[bool] = True  # then a call in a code block or in mid-sentence is only text
 
     @classmethod
@@ -77,13 +78,14 @@ class Form:
         raise NotImplementedError
 
     @classmethod
-    def calls(cls, grammar: Grammar, tools: Sequence[Tool], several: bool, after_text: bool = False) -> str:
-        """With `after_text`, any text comes first and the calls are optional."""
-        rest = cls.after_opening(grammar, tools, several)
-        if not after_text:
-            return f"{grammar.tag(cls.OPENING)} {rest}"
+    def calls(cls, grammar: Grammar, tools: Sequence[Tool], several: bool) -> str:
+        return f"{grammar.tag(cls.OPENING)} {cls.after_opening(grammar, tools, several)}"
+
+    @classmethod
+    def after_text(cls, grammar: Grammar, tools: Sequence[Tool], several: bool) -> str:
+        """Any text that `read` would take for no call, and then perhaps `calls`."""
         tags = (mark for mark in cls.OPENERS if mark.startswith("<") and mark != cls.OPENING)
-        return grammar.after_text(cls.OPENING, rest, *tags)
+        return grammar.after_text(cls.OPENING, cls.after_opening(grammar, tools, several), *tags)
 
     @classmethod
     def _each_in_its_tags(cls, grammar: Grammar, body: str, several: bool) -> str:

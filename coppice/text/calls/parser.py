@@ -198,4 +198,6 @@ class Parser:
         yield from self._reader.span()
         text = "".join(record)
         line_has_ended = "\n" in text[len(text.rstrip()) :]
-        return not line_has_ended and (yield from self._reader.peek()) not in ("", "<")
+        if line_has_ended or not (yield from self._reader.peek()):
+            return False
+        return not (yield from self._reader.sees(*self._form.NEXT_CALL))

@@ -57,7 +57,7 @@ class Reader:
         sink(self._advance(found.start()))
         return self._advance(found.end())
 
-    def take(self, *marks: str) -> Reading[str | None]:
+    def sees(self, *marks: str) -> Reading[str | None]:
         """The mark that comes next, if one does."""
         whole, start, _ = _patterns(marks)
         while not (found := whole.match(self._text, self._at)):
@@ -68,7 +68,12 @@ class Reader:
                     self.rest()
                 return None
             yield
-        return self._advance(found.end())
+        return found[0]
+
+    def take(self, *marks: str) -> Reading[str | None]:
+        """As `sees`, and the mark is read."""
+        mark = yield from self.sees(*marks)
+        return mark and self._advance(self._at + len(mark))
 
     def span(self, characters: re.Pattern[str] = _SPACE) -> Reading[str]:
         """The run that comes next, of a pattern like `[abc]*`."""

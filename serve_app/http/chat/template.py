@@ -146,7 +146,8 @@ class Template:
         may_write_text = chat.tool_choice == "auto" and not alternatives
         calls_are_free = may_write_text and len(tools) == len(chat.tools) and not any(tool.strict for tool in tools)
         if form and tools and not calls_are_free:
-            alternatives.append(form.calls(grammar, tools, chat.parallel_calls, after_text=may_write_text))
+            calls = form.after_text if may_write_text else form.calls
+            alternatives.append(calls(grammar, tools, chat.parallel_calls))
         return alternatives
 
     def _thinking_budget(self, chat: Conversation) -> int | None:

@@ -79,7 +79,8 @@ class KimiForm(JsonForm):
             return
         yield from self._reader.span()
         identity = _ID.fullmatch((yield from self._reader.span(_ID_CHARACTERS)))
-        if not (identity and identity["name"] and (yield from self._after(_ARGUMENTS))):
+        is_marked = yield from self._after(_ARGUMENTS)
+        if not (identity and identity["name"] and (is_marked or (yield from self._reader.sees("{", _CALL_END)))):
             return
         self._begin(identity["name"])
         if (yield from self._reader.take(*self.CALL_ENDS)):

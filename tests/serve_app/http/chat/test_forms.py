@@ -214,3 +214,43 @@ def test_kimis_calls_are_known_by_their_tokens_alone(chat):
 )
 def test_llamas_other_json_stays_text(chat, text):
     assert chat.answer(text, runs=(1, 999), **TOOLS)[::4] == (text, ())
+
+
+@on("llama")
+@pytest.mark.parametrize(
+    ("text", "content", "count"),
+    [
+        (call("llama")[:-1] + ', "type": "function", "id": [1]}', "", 1),
+        (f"{call('llama')}, {call('llama')}", "", 2),
+        (f"{call('llama')[:-1]}, {call('llama')}", "", 2),
+        (f"I will save it: {call('llama')}; {call('llama')}", "I will save it:", 2),
+        (f"Send {call('llama')}; that saves it", f"Send {call('llama')}; that saves it", 0),
+    ],
+)
+def test_what_lies_round_llamas_calls_is_neither_shown_nor_costs_a_call(chat, text, content, count):
+    found = chat.answer(text, runs=(1, 999), **TOOLS)
+    assert (found.content, found.arguments) == (content, [ARGUMENTS] * count)
+
+
+@on("llama")
+def test_every_spelling_that_is_read_as_llamas_call_is_held_to_a_strict_schema(chat):
+    strict = {"tools": [{"function": SAVE | {"strict": True}}]}
+    for start in (
+        '{"type": "function", "name": "save", "parameters": ',
+        'So.\n{"name":"save","arguments":',
+        '{\n  "name": "save",\n  "type": "function",\n  "parameters": ',
+    ):
+        right, wrong = (f"{start}{json.dumps(arguments)}}}" for arguments in (ARGUMENTS, {"path": 1}))
+        assert chat.answer(right, runs=(1,), **strict).arguments == [ARGUMENTS]
+        assert chat.allows(right, **strict) and not chat.allows(wrong, **strict)
+    assert chat.allows('She is {"name": "Ann", "parameters": 2}, and {"name": "save"} is no call.', **strict)
+    assert chat.allows(f'She is {{"name": "Ann"}}.\n{call("llama")}', **strict)
+    assert not chat.allows(f'She is {{"name": "Ann"}}.\n{call("llama", {})}', **strict)
+    assert not chat.allows(call("llama", name="other"), **strict)
+
+
+@on("kimi")
+def test_kimis_call_may_lack_the_mark_before_its_arguments(chat):
+    text = kimi_calls(("save", ARGUMENTS), ("rest", {})).replace("<|tool_call_argument_begin|>", "").replace("{}", "")
+    found = chat.answer(text, runs=(1, 999), **TOOLS, **OFF)
+    assert (found.content, found.arguments) == ("", [ARGUMENTS, {}])
