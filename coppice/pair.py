@@ -330,7 +330,9 @@ def _check_exact(pair: Pair) -> None:
 def check_weights(pair: Pair) -> None:
     """Download the checkpoints if need be, and check every tensor's name and shape without reading it."""
     meta = torch.device("meta")
-    Target(pair.target_weights(meta, torch.bfloat16), pair.target, Ranks())
+    size = pair.config.tensor_parallel_size
+    # The second rank's share starts where it may split a group of quantised inputs.
+    Target(pair.target_weights(meta, torch.bfloat16), pair.target, Ranks(min(1, size - 1), size))
     if pair.speculation.method.runs_mtp:
         Mtp(pair.mtp_weights(meta, torch.bfloat16), mtp_spec(pair.target).stack)
     if pair.drafter and pair.speculation.method.dflash:

@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import shlex
-import socket
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -20,23 +19,12 @@ from coppice.pair import check_weights, resolve
 
 from .cluster.cards import fit_to_cards
 from .cluster.dashboard import cause_in
-from .cluster.preflight import check_settings, is_open, prepare_node
+from .cluster.preflight import check_port, check_settings, is_open, prepare_node
 from .cluster.private_ray import started_ray
 from .cluster.progress import only_progress
 
 _FIRST_QUESTION = "Write a Python class for a stack, with push, pop and peek."
 log = logging.getLogger("coppice")
-
-
-def _check_port(host: str, port: int) -> None:
-    if not 0 < port < 65536:
-        raise ConfigError(f"port is {port}; it must be from 1 to 65535")
-    try:
-        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
-    except OSError as error:
-        raise ConfigError(
-            f"cannot listen on host {host}, port {port} ({error.strerror}); choose another with --port or --host"
-        ) from None
 
 
 def _with_absolute_paths(config: ServerConfig) -> ServerConfig:
@@ -109,7 +97,7 @@ def _deploy(config: ServerConfig, host: str, port: int) -> str:
 def serve_forever(config: ServerConfig, host: str, port: int, *, choose_size: bool = False) -> None:
     """Returns on SIGINT or SIGTERM. What can be checked is checked before Ray starts."""
     config = _with_absolute_paths(config)
-    _check_port(host, port)
+    check_port(host, port)
     choose_device(config)
     check_settings(config)
     if is_open(host, config) and not config.allow_open_access:

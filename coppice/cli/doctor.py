@@ -2,7 +2,7 @@
 
 import argparse
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, fields, replace
 from functools import cache, partial
 from pathlib import Path
@@ -14,7 +14,7 @@ from ..doctor.drafters import bare_weights, check_drafter, repair
 from ..doctor.findings import GIB, Finding
 from ..doctor.host import Host, check_host, this_host
 from ..doctor.link import LinkTrials, check_link, link_here
-from ..doctor.memory import Fit
+from ..doctor.memory import Fit, check_cpu_cache
 from ..doctor.projection import HOST_MEMORY
 from ..doctor.ranks import choose_ranks
 from ..doctor.speed import Load
@@ -22,6 +22,7 @@ from ..doctor.tune import tune
 from ..doctor.vision import check_vision
 from ..errors import ConfigError
 from ..link.processes import visible_gpus
+from ..link.trial import check_setting
 from ..pair import Pair, check_weights, resolve
 from ..speculation import method_of
 from ..text.prompts import read_prompts
@@ -50,8 +51,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--prompts", type=Path, metavar="FILE", help="to measure on, in place of the built-in ones")
     parser.add_argument("--gpus", metavar="GIB,GIB", help="plan for cards of these sizes, not this machine's")
-    for flag in ("--host", "--port"):  # so that a server's command line can be pasted
-        parser.add_argument(flag, help=argparse.SUPPRESS)
+    for flag, kind in (("--host", str), ("--port", int)):  # so that a server's command line can be pasted
+        parser.add_argument(flag, type=kind, help=argparse.SUPPRESS)
     ServerConfig.add_flags(parser)
     parser.set_defaults(run=run)
 
@@ -101,11 +102,20 @@ def _check_model(pair: Pair, *, may_lack_files: bool, is_for_here: bool) -> Find
     return Finding("ok", "model", f"{config.model} can be deployed with speculation {config.speculation}")
 
 
+def _problem_in(topic: str, check: Callable[[], None]) -> Iterator[Finding]:
+    try:
+        check()
+    except ConfigError as error:
+        yield Finding("problem", topic, str(error))
+
+
 def _check_set_up(pair: Pair, host: Host, size_given: bool, *, has_the_gpus: bool) -> Iterator[Finding]:
     config = pair.config
     if config.device == "cpu" or not host.gpus:
         yield from check_host(host, config)
         yield from check_vision(pair, on_gpu=False)
+        yield from _problem_in("context", lambda: check_cpu_cache(pair))
+        yield from _problem_in("link", lambda: check_setting(config.link, config.tensor_parallel_size, on_gpu=False))
         return
     if config.tensor_parallel_size > len(host.gpus):
         text = f"tensor_parallel_size is {config.tensor_parallel_size} and there are {len(host.gpus)}; lower it"
@@ -125,6 +135,8 @@ def _check_set_up(pair: Pair, host: Host, size_given: bool, *, has_the_gpus: boo
     yield from fit.findings()
     if ranks > 1 and has_the_gpus:
         yield check_link(visible_gpus(ranks), trials)
+    else:
+        yield from _problem_in("link", lambda: check_setting(config.link, ranks, on_gpu=True))
 
 
 def _on_one_gpu(pair: Pair, host: Host) -> Pair:
@@ -198,6 +210,11 @@ def _set_ups(flags: argparse.Namespace) -> list[_SetUp]:
 
 
 def _findings(flags: argparse.Namespace) -> Iterator[Finding]:
+    from serve_app.cluster.preflight import check_port
+
+    if flags.gpus is None and (flags.host, flags.port) != (None, None):
+        host, port = flags.host or "127.0.0.1", 8000 if flags.port is None else flags.port
+        yield from _problem_in("address", lambda: check_port(host, port, may_be_taken=True))  # perhaps by this server
     for config, size_given, access_problem in _set_ups(flags):
         if access_problem:  # only the head knows whether it has a key
             yield Finding("warning", "api_key", f"{access_problem}. Without one of these, a deployment is refused")

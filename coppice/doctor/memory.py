@@ -5,12 +5,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from coppice_kernels.layouts import PAGE_SIZE, pages_for
 
+from ..devices import choose_dtype, spare_memory
 from ..errors import ConfigError
 from ..models.shards import possible_sizes
 from ..pair import Pair
 from ..steps.reports import MemoryReport
+from ..workers.base import check_head_sizes
 from ..workers.forecast import Usage, forecast
 from ..workers.memory import pages_that_fit, size_cache
 from .findings import GIB, Finding
@@ -30,6 +34,8 @@ class Fit:
 
     def __init__(self, pair: Pair, gpus: Sequence[int]) -> None:
         config = pair.config
+        for model in filter(None, (pair.target, pair.drafter)):
+            check_head_sizes(model.stack)
         drafter_gpu = config.tensor_parallel_size if config.drafter_has_own_gpu(len(gpus)) else 0
         ranks, drafter = forecast(pair)
         self.pair = pair
@@ -162,6 +168,16 @@ class Fit:
         if size.max_model_len < self.wanted_tokens and not config.num_gpu_blocks_override:
             text += f". The model's {self.wanted_tokens} need {self.shortfall / GIB:.1f} GiB more; {self.advice()}"
         yield Finding("ok", "context", f"{size.pages * PAGE_SIZE} tokens of cache: {text}")
+
+
+def check_cpu_cache(pair: Pair) -> None:
+    """Raises ConfigError if, with no GPU, the cache would not hold `max_model_len`."""
+    if not pair.config.max_model_len:
+        return
+    cpu = torch.device("cpu")
+    ranks, drafter = forecast(_changed(pair, dtype=str(choose_dtype(pair.config, cpu)).removeprefix("torch.")))
+    name, spare = spare_memory(cpu, pair.config.gpu_memory_utilization)
+    size_cache(pair, [MemoryReport(name, False, spare, 0, each.page_bytes) for each in (*ranks, drafter) if each])
 
 
 def fewest_cards(pair: Pair, gpus: Sequence[int]) -> Fit:

@@ -24,6 +24,7 @@ from .results import in_order_of_calls
 Ending = Literal["header", "continue", "bare"]
 
 _MOST_REMEMBERED_CHARACTERS = 4096
+_REFUSALS = (jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError, ArithmeticError)
 _TAG_ENDS = ("%}", "}}", "#}")
 _GO_TAG = re.compile(r"\{\{-?\s*((if|range|with)\s+)?[.$]\w")  # as in {{ .System }} and {{- range $i, $m := ...
 _QUESTION = {"role": "user", "content": "Is this question kept?"}
@@ -216,7 +217,7 @@ class ChatRenderer:
             return self._tokenizer.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=header)
         except jinja2.TemplateSyntaxError:
             raise
-        except (jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError):
+        except _REFUSALS:
             return None
 
     def _fault(self) -> str | None:
@@ -350,6 +351,6 @@ class ChatRenderer:
                 tokenize=False,
                 **self._as_text(variables),
             )
-        except (jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
+        except _REFUSALS as error:
             reason = str(error).replace(MARK, "")
             raise RequestError("messages", f"the chat template refused them: {reason}") from None

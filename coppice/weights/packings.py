@@ -47,12 +47,11 @@ class StoredMatrix:
         return blocks[torch.arange(self.rows.start, self.rows.stop, device=blocks.device) // height].to(self._device)
 
     def listed_groups(self, suffix: str, groups: int) -> Tensor | None:
-        """Each wanted column's group, if the checkpoint lists them."""
+        """Each wanted column's group, if listed. A check reads these too, since not every order is supported."""
         if not self.has(suffix):
             return None
-        listed = self._files.read(f"{self._name}.{suffix}", (self.inputs,), ("I32", "I64"), (self.columns,))
-        if listed.is_meta:
-            return None
+        name = f"{self._name}.{suffix}"
+        listed = self._files.read(name, (self.inputs,), ("I32", "I64"), (self.columns,), always=True)
         if listed.min() < 0 or listed.max() >= groups:
             raise self.refuse(suffix, f"names a group outside 0 to {groups - 1}")
         return listed.long()

@@ -66,7 +66,8 @@ def regroup(share: Share, scheme: Scheme, inputs: int, columns: slice) -> Codes:
         source = torch.arange(columns.start, columns.stop, group, device=codes.device) // width
     else:
         group, source, order, real = _sort_groups(groups, width)
-        order, real, source = (tensor.to(codes.device) for tensor in (order, real, source))
+        real, source = real.to(codes.device), source.to(codes.device)
+        order = order if codes.is_meta else order.to(codes.device)  # its values say which matrices can be stacked
         nothing = 0 if format == "fp8" else 2 ** (scheme.bits - 1)
         padding = nothing if zeros is None else zeros[:, source.repeat_interleave(group)]
         codes = torch.where(real, codes[:, order], padding)

@@ -156,8 +156,10 @@ class TensorFiles:
                 self._mark_read(f"{module}.{suffix}")
         return True
 
-    def read(self, name: str, shape: tuple[int, ...], kinds: tuple[str, ...], index: Index = ()) -> Tensor:
-        """`kinds` are safetensors' names for the dtypes that will do."""
+    def read(
+        self, name: str, shape: tuple[int, ...], kinds: tuple[str, ...], index: Index = (), *, always: bool = False
+    ) -> Tensor:
+        """`kinds` are safetensors' names for the dtypes that will do. With `always`, `headers_only` has no say."""
         if not self.has(name):
             raise self.refuse(name, f"is missing, and config.json wants it with shape {list(shape)}")
         self._mark_read(name)
@@ -166,6 +168,6 @@ class TensorFiles:
             raise self.refuse(name, f"is {stored.kind}, and config.json wants {' or '.join(kinds)}")
         if stored.shape != shape:
             raise self.refuse(name, f"has shape {list(stored.shape)}, and config.json wants {list(shape)}")
-        if self._headers_only:
+        if self._headers_only and not always:
             return torch.empty(shape, device="meta", dtype=_DTYPES[stored.kind])[index]
         return stored.tensor()[index]

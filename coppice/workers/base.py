@@ -30,7 +30,7 @@ from .tilings import card_name, use_stored_tilings
 Features = Tensor
 
 
-def _check_head_sizes(spec: StackSpec) -> None:
+def check_head_sizes(spec: StackSpec) -> None:
     sizes = {"head_dim": spec.attention.head_dim}
     if spec.delta:
         sizes |= {"linear_key_head_dim": spec.delta.key_dim, "linear_value_head_dim": spec.delta.value_dim}
@@ -54,7 +54,7 @@ class Worker(ABC):
 
     def __init__(self, pair: Pair, spec: StackSpec, device: torch.device, ranks: int = 1, snapshots: int = 0) -> None:
         if device.type == "cuda":
-            _check_head_sizes(spec)
+            check_head_sizes(spec)
             use_stored_tilings(card_name(device))
         self.pair = pair
         self._watch = Watch(pair)

@@ -1,9 +1,13 @@
 """What every way of starting a server checks before a replica starts or an old one stops. It does not import Ray."""
 
+import errno
 import ipaddress
+import logging
 import os
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -24,6 +28,45 @@ from coppice.workers.offload.storage import prepare_tiers
 from ..versions import Stamps, stamps
 
 _READ_BY_THE_ENGINE = ("*.safetensors", HEAD_FILE, "config.json", "generation_config.json", "tokenizer.json")
+_QUESTION = {"role": "user", "content": "Hello"}
+log = logging.getLogger("coppice")
+
+
+def check_port(host: str, port: int, *, may_be_taken: bool = False) -> None:
+    if not 0 < port < 65536:
+        raise ConfigError(f"port is {port}; it must be from 1 to 65535")
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except OSError as error:
+        if not (may_be_taken and error.errno == errno.EADDRINUSE):
+            raise ConfigError(
+                f"cannot listen on host {host}, port {port} ({error.strerror}); choose another with --port or --host"
+            ) from None
+
+
+def _check_tokenizer(config: ServerConfig, vocab_size: int) -> None:
+    tokenizer = Tokenizer(config.tokenizer_source, config.chat_template)
+    try:
+        prompt = tokenizer.chat.render([_QUESTION], (), dict(config.default_chat_template_kwargs or {}))
+    except RequestError as error:
+        if config.default_chat_template_kwargs:
+            raise ConfigError(f"default_chat_template_kwargs cannot be used: {error.message}") from None
+        _warn_of_no_chat(error.message)
+        prompt = ""
+    # A model may lack rows for some added tokens, but not for those that every chat holds.
+    written = (token for token in tokenizer.special_ids if tokenizer.decode([token], special=True) in prompt)
+    needed = max([tokenizer.size, *(token + 1 for token in written)])
+    if needed > vocab_size:
+        raise ConfigError(
+            f"the tokenizer of {config.tokenizer_source} has {needed} tokens and the model only "
+            f"{vocab_size}, so it is another model's; set tokenizer to this model's own"
+        )
+
+
+@cache
+def _warn_of_no_chat(reason: str) -> None:
+    """Once, though settings are checked several times."""
+    log.warning("warning: a chat of one question will get a 400: %s", reason)
 
 
 def check_settings(config: ServerConfig) -> Pair:
@@ -32,17 +75,7 @@ def check_settings(config: ServerConfig) -> Pair:
     default_sampling(config)
     if config.num_gpu_blocks_override:  # memory then has no say
         size_cache(pair, [])
-    tokenizer = Tokenizer(config.tokenizer_source, config.chat_template)
-    if tokenizer.size > pair.target.stack.vocab_size:
-        raise ConfigError(
-            f"the tokenizer of {config.tokenizer_source} has {tokenizer.size} tokens and the model only "
-            f"{pair.target.stack.vocab_size}, so it is another model's; set tokenizer to this model's own"
-        )
-    if config.default_chat_template_kwargs:
-        try:
-            tokenizer.chat.render([{"role": "user", "content": "Hello"}], (), dict(config.default_chat_template_kwargs))
-        except RequestError as error:
-            raise ConfigError(f"default_chat_template_kwargs cannot be used: {error.message}") from None
+    _check_tokenizer(config, pair.target.stack.vocab_size)
     if config.log_conversations:
         check_log(config.log_conversations)
     return pair

@@ -3,10 +3,12 @@
 import json
 import re
 import shutil
+import socket
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
 
 from coppice import SamplingParams, generate
 from coppice.cli import main
@@ -238,6 +240,43 @@ def test_a_setting_that_would_stop_a_server_is_a_problem(capsys, tmp_path, flags
     (folder / "larger/tokenizer.json").write_text(json.dumps(values))
     status, report = doctor(capsys, f"--model {folder} {flags.format(folder)}")
     assert status and message in report and "can be deployed" not in report
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--port 99999", "problem address: port is 99999"),
+        ("--device cpu --tensor-parallel-size 2 --link peer", "link is peer, which needs GPUs"),
+        ("--gpus 40,40,40,40 --tensor-parallel-size 4 --link host", "link is host, which joins two ranks"),
+        ("--device cpu --max-model-len 90000000", "max_model_len is 90000000 and the cache has room for"),
+        ('--gpus 40 --load-format dummy --hf-overrides {"head_dim":80}', "head_dim is 80"),
+    ],
+)
+def test_what_would_stop_a_server_only_once_it_starts_is_foreseen(capsys, tiny, tmp_path, flags, message):
+    folder = edited(tiny("qwen3").folder, tmp_path / "m", max_position_embeddings=10**8, rope_parameters=None)
+    shutil.copy(PARITY / "target/tokenizer.json", folder)
+    assert doctor(capsys, f"{folder} --device cpu --max-model-len 9000")[0] == 0
+    status, report = doctor(capsys, f"{folder} {flags}")
+    assert status and message in report
+
+
+def test_the_port_of_a_running_server_is_no_problem(capsys):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        assert doctor(capsys, f"{PARITY}/target --device cpu --port {server.getsockname()[1]}")[0] == 0
+
+
+def test_a_template_that_no_chat_would_pass_is_reported(capsys, caplog, tmp_path):
+    folder = edited(PARITY / "target", tmp_path / "m")
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}{{ 1 / 0 }}")
+    assert doctor(capsys, f"{folder} --device cpu")[0] == 0
+    assert "will get a 400: the chat template refused them: division by zero" in caplog.text
+
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_special_tokens([f"<|{number}|>" for number in range(99)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    for tail, status in (("", 0), ("<|98|>", 1)):  # the model has no row for that token
+        (folder / "chat_template.jinja").write_text("{{ messages[0].content }}" + tail)
+        assert doctor(capsys, f"{folder} --device cpu")[0] == status
 
 
 def test_the_check_of_folders_leaves_none(capsys, tmp_path):

@@ -290,3 +290,16 @@ def test_a_config_of_another_release_is_refused_by_tensor(models, tmp_path, reci
     folder = edited(model.folder, tmp_path / "m", quantization_config=values)
     with pytest.raises(ConfigError, match=message):
         check_weights(resolve(model.config(model=str(folder))))
+
+
+def test_the_check_refuses_experts_in_activation_order_as_loading_would(models, tmp_path):
+    model = models["moe-hybrid", "gptq"]
+    tensors = load_file(model.folder / "model.safetensors")
+    tensors |= {name: groups.flip(0) for name, groups in tensors.items() if ".experts." in name and "g_idx" in name}
+    with pytest.raises(ConfigError, match="experts in activation order"):
+        check_weights(resolve(model.config(model=str(edited(model.folder, tmp_path / "m", tensors)))))
+
+
+def test_the_check_refuses_ranks_that_would_split_a_group(models):
+    with pytest.raises(ConfigError, match="lower tensor_parallel_size"):
+        check_weights(resolve(models["next-hybrid", "compressed-tensors"].config(tensor_parallel_size=4)))

@@ -33,7 +33,7 @@ def two_cards(monkeypatch):
     fit = launch.fit_to_cards
     monkeypatch.setattr(launch, "gpu_sizes", lambda: (A6000,) * 2)
     monkeypatch.setattr(launch, "check_settings", lambda _: None)  # the shapes come with no tokenizer
-    monkeypatch.setattr(launch, "_check_port", lambda *_: None)
+    monkeypatch.setattr(launch, "check_port", lambda *_: None)
     monkeypatch.setattr(launch, "fit_to_cards", fit_to_cards)
     monkeypatch.setattr(launch, "prepare_node", start)
     monkeypatch.setattr(deployments, "cluster_gpus", lambda: (A6000,) * 2)
