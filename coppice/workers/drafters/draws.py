@@ -10,11 +10,15 @@ from ...request import SamplingParams
 from ...steps.plan import Admission
 
 _HOTTEST = 1.0  # a source is told this temperature in place of any higher one
+# A request that cuts off the unlikely tokens leaves the noise less to decide, so a source is told of a part of it.
+_SHARE_WITH_NO_TAIL = 0.7
 
 
 def _temperature(sampling: SamplingParams) -> float:
-    has_one_choice = sampling.top_k == 1 or sampling.min_p == 1
-    return 0 if has_one_choice else min(sampling.temperature, _HOTTEST)
+    if sampling.top_k == 1 or sampling.min_p == 1:
+        return 0
+    has_no_tail = sampling.top_p <= 0.95 or 0 < sampling.top_k <= 20 or sampling.min_p >= 0.05
+    return min(sampling.temperature, _HOTTEST) * (_SHARE_WITH_NO_TAIL if has_no_tail else 1)
 
 
 class Draws:

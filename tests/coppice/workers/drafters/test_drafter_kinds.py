@@ -71,6 +71,8 @@ def test_a_plain_tree_follows_the_noise_that_the_target_will_draw_with(hybrid):
 
     assert served(0.8) == list(best_first(children, 40, 15))[1:] != served(0)
     assert served(0.8, top_k=1) == served(0.8, min_p=1.0) == served(0), "the noise then decides nothing"
+    assert served(1.0, top_p=0.95) == served(1.0, top_k=20) == served(1.0, min_p=0.1) == served(0.7) != served(1.0)
+    assert served(1.0, top_p=0.99, top_k=500) == served(1.0)
 
 
 @pytest.mark.parametrize(("kind", "temperature"), [("DFlash2", 0), ("DSpark", 0), ("DFlash2", 0.8)])
