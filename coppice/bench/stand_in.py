@@ -22,16 +22,19 @@ PCIE4_BYTES_PER_SECOND = 25e9  # what 16 lanes carry each way, of their 31.5e9
 _KERNELS_SHARE = 0.85
 _SECONDS = 60
 _PROBE_BYTES = 2**26
+_PROBES = 64
 
 
 def _copy_rate(device: torch.device) -> float:
+    """That of the fastest copy. One that was disturbed would make a fast link pass for a slow one, and go unslowed."""
     host = torch.empty(_PROBE_BYTES, dtype=torch.uint8, pin_memory=True)
     there = host.to(device)
-    began = time.perf_counter()
-    for _ in range(4):
-        there.copy_(host, non_blocking=True)
-    torch.cuda.synchronize(device)
-    return 4 * _PROBE_BYTES / (time.perf_counter() - began)
+    seconds = []
+    for _ in range(_PROBES):
+        began = time.perf_counter()
+        there.copy_(host)
+        seconds.append(time.perf_counter() - began)
+    return _PROBE_BYTES / min(seconds)
 
 
 class _SlowedCopyEngines(CopyEngines):

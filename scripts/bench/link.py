@@ -99,6 +99,12 @@ class Slowed(LoneRank):
         return self.inner.gather(x)
 
 
+def report_rate(linked: Ranks) -> None:
+    """Figures beside a stand-in that passes PCIe 4's 25 GB/s are too good."""
+    message = torch.randn(512, HIDDEN, dtype=torch.bfloat16, device=GPU)
+    report(gb_per_second_each_way=round(message.nbytes / milliseconds([partial(linked.sum, message)] * 8) / 1e6, 1))
+
+
 def sums() -> None:
     weight, linked = torch.ones(HIDDEN, device=GPU), beside_a_stand_in(GPU)
 
@@ -117,18 +123,18 @@ def sums() -> None:
                 )
             figures[f"behind {alone:.0f} µs"] = round(beside - alone, 1)
         report(rows=rows, added_microseconds=figures)
-    message = torch.randn(512, HIDDEN, dtype=torch.bfloat16, device=GPU)
-    report(gb_per_second_each_way=round(message.nbytes / milliseconds([partial(linked.sum, message)] * 8) / 1e6, 1))
+    report_rate(linked)
 
 
 def rounds(streams: int, nodes: int) -> None:
     config = shapes("qwen3.6-27b", tensor_parallel_size=2, tree_nodes=nodes, max_num_batched_tokens=64, host_cache_gb=0)
     bench = RoundsConfig(streams=streams, accept=4, context=64)
-    times = []
-    for ranks in (LoneRank(0, 2), beside_a_stand_in(GPU)):
+    times, linked = [], beside_a_stand_in(GPU)
+    for ranks in (LoneRank(0, 2), linked):
         times.append(measure(config, bench, Slowed.of(ranks, streams * nodes))["round_ms"])
         free_memory()
     report(rows=streams * nodes, alone_ms=times[0], round_ms=times[1], link_ms=round(times[1] - times[0], 2))
+    report_rate(linked)
 
 
 def repeated(product: Callable[..., Tensor], flops: float) -> Callable[..., Tensor]:
