@@ -65,5 +65,6 @@ def size_cache(pair: Pair, reports: Sequence[MemoryReport]) -> CacheSize:
             fix = "raise num_gpu_blocks_override"
         else:
             fix = "raise gpu_memory_utilization, or lower max_num_seqs or max_num_batched_tokens"
+            fix += ", or stop other programs that hold the device's memory"
         raise ConfigError(f"max_model_len is {length} and the cache has room for {room} tokens; lower it, or {fix}")
     return CacheSize(pages, min(length, room), unpacked)
