@@ -3,8 +3,8 @@
     python -m scripts.bench.weaver --train train_*.jsonl --evaluate eval_*.jsonl
 
 Trees of 32 nodes, with no copies, are replayed over the target's answers to the evaluation prompts, greedy and at
-temperature 1. Weaver's trees are also grown in as many waves as there are depths, which settles them best first,
-and without the sampler's noise, which `parent` does not see.
+temperature 1. Weaver's trees are also grown in as many waves as there are depths, which settles them best first.
+They and the drafter's own are also grown without the sampler's noise, which `parent` does not see.
 If the drafter has a head, that is left out. Engine flags pass through.
 """
 
@@ -29,6 +29,7 @@ from scripts.bench.harness import Parser, free_memory, prompts_of, report, train
 from scripts.bench.learning import without_head
 
 TEMPERATURES = (0.0, 1.0)
+TRAINING_TEMPERATURES = (0.0, 0.5, 1.0)
 
 
 def with_head(head: str, flags: argparse.Namespace, config: EngineConfig, prompts: Path, folder: Path) -> str:
@@ -44,10 +45,11 @@ def with_head(head: str, flags: argparse.Namespace, config: EngineConfig, prompt
             drafter=config.drafter,
             freeze_drafter=True,
             head=head,
-            temperatures=TEMPERATURES,
+            temperatures=TRAINING_TEMPERATURES,
             max_tokens=flags.max_tokens,
             max_num_seqs=768,
-            anchors=16,
+            batch_size=64,
+            patience=flags.steps,
             steps=flags.steps,
             max_minutes=flags.max_minutes,
         )
@@ -65,7 +67,7 @@ def tokens_per_round(config: EngineConfig, answers: dict[float, list[Answered]])
 
 
 def main() -> None:
-    flags, config = Parser(__doc__).parse_for_training(steps=1500, max_num_seqs=64, max_model_len=1024)
+    flags, config = Parser(__doc__).parse_for_training(steps=2200, max_num_seqs=64, max_model_len=1024)
     unseen = [prompt for path in flags.evaluate for prompt in prompts_of(path, config)[: flags.each]]
     samplings = [SamplingParams(max_tokens=flags.max_tokens, temperature=heat) for heat in TEMPERATURES]
     answers = {sampling.temperature: answer(config, unseen, sampling) for sampling in samplings}
@@ -79,6 +81,7 @@ def main() -> None:
         with patch.object(waves, "_WAVES", config.tree_nodes):
             tokens["best first"] = tokens_per_round(headed, answers)
         with patch.object(draws, "_HOTTEST", 0.0):
+            tokens["plain, with no noise"] = tokens_per_round(config, answers)
             tokens["weaver, with no noise"] = tokens_per_round(headed, answers)
     for heat in answers:
         own = {name: by_heat[heat] for name, by_heat in tokens.items()}
