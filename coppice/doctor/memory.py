@@ -34,8 +34,9 @@ class Fit:
 
     def __init__(self, pair: Pair, gpus: Sequence[int]) -> None:
         config = pair.config
-        for model in filter(None, (pair.target, pair.drafter)):
-            check_head_sizes(model.stack)
+        check_head_sizes(pair.target.stack)
+        if pair.drafter:
+            check_head_sizes(pair.drafter.stack)
         drafter_gpu = config.tensor_parallel_size if config.drafter_has_own_gpu(len(gpus)) else 0
         ranks, drafter = forecast(pair)
         self.pair = pair

@@ -66,7 +66,8 @@ class Engine:
         if self.learns or (pair.drafter and pair.drafter.learnt):
             self._take_report()
         self._round_ended: float | None = None  # set only while rounds follow each other
-        self._drafted: list[int] | None = []  # the first drafted rounds' lengths; None once they are judged
+        # The first drafted rounds' lengths; None once they are judged, or if there is no drafter to judge.
+        self._drafted: list[int] | None = None if speculation.method.copies_alone else []
 
     @property
     def busy(self) -> bool:

@@ -89,6 +89,12 @@ def test_a_request_sets_its_tree_size_and_can_see_its_trees(hybrid):
         engine.add(Request("a", PROMPT, SamplingParams(tree_nodes=17)))
 
 
+def test_copies_that_seldom_help_are_not_taken_for_a_wrong_drafter(hybrid, caplog):
+    engine = hybrid.engine(drafter=None, speculation="copy", tree_nodes=2)
+    done = list(generate(engine, [PROMPT] * 4, SamplingParams(max_tokens=60), 4))
+    assert len(done[0].tokens_per_round) > 52 and "coppice doctor" not in caplog.text
+
+
 def test_a_useless_drafter_is_reported_once(hybrid, caplog):
     list(generate(hybrid.engine(tree_nodes=2), [PROMPT] * 4, SamplingParams(max_tokens=60), 4))
     assert caplog.text.count("coppice doctor") == 1
