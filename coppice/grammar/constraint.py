@@ -9,7 +9,7 @@ import numpy as np
 from .compiling import compiled
 
 if TYPE_CHECKING:
-    from llguidance import LLTokenizer
+    from llguidance import LLMatcher, LLTokenizer
 
 
 _LONGEST_GAP = 16  # bytes of blank space between a call's opening tag and its head
@@ -135,6 +135,7 @@ class Constraint:
         budget: int | None,
         call_marks: CallMarks | None = None,
     ) -> None:
+        self._tokens = tokens
         self._at_start = None if grammar is None else compiled(tokens, grammar).result()
         self._reasoning = _Reasoning(tokens, reasoning_end or "", budget, call_marks)
         self._thought = _Thought() if reasoning_end else None
@@ -171,6 +172,18 @@ class Constraint:
             if self._matcher.is_error():
                 mask.fill(0)
                 _allow(mask, list(self._ends), True)
+            elif np.count_nonzero(mask) == 1:
+                self._spell_out_a_forced_tag(mask, self._matcher)
+
+    def _spell_out_a_forced_tag(self, mask: np.ndarray, matcher: "LLMatcher") -> None:
+        """Where a grammar forces text such as `<think>`, llguidance forces that added token, and then refuses it."""
+        word = int(mask.nonzero()[0][0])
+        token = 32 * word + int(mask.view(np.uint32)[word]).bit_length() - 1
+        if self._tokens.is_special_token(token):
+            text = self._tokens.decode_bytes([token])
+            if text and matcher.compute_ff_bytes().startswith(text):
+                _allow(mask, [token], False)
+                _allow(mask, self._tokens.tokenize_bytes(text[:1]), True)
 
     def fill(self, masks: np.ndarray, tokens: Sequence[int], parents: Sequence[int]) -> None:
         """Narrow the all-ones `masks` [nodes, words] to what may follow each node. Illegal subtrees are skipped."""

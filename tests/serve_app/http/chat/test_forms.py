@@ -11,7 +11,20 @@ from transformers import TokenizersBackend
 from coppice.text.calls.forms import FORMS
 from coppice.weights.hub import fetch
 from tests.checkpoints import ROOT, shared
-from tests.scripted import ARGUMENTS, CHAT, EOS, HELLO, MESSAGES, RESPONSES, SAVE, call, kimi_calls, serving, with_tags
+from tests.scripted import (
+    ARGUMENTS,
+    BREAK,
+    CHAT,
+    EOS,
+    HELLO,
+    MESSAGES,
+    RESPONSES,
+    SAVE,
+    call,
+    kimi_calls,
+    serving,
+    with_tags,
+)
 from tests.serve_app.http.chat.served import Served, allowed
 
 ASKED = HELLO["messages"][0]
@@ -135,6 +148,20 @@ def test_whatever_a_required_call_allows_is_parsed_to_valid_arguments(chat):
             assert constraint.advance(tokens[-1:]) and len(tokens) < 200
         (found,) = chat.answer(chat.script.tokenizer.decode(tokens), runs=(7,), **body).arguments
         jsonschema.validate(found, schema)
+
+
+@on("kimi", "llama", "SmolLM3")
+def test_a_tag_that_a_schema_or_a_choice_forces_is_written_as_text(chat):
+    text = "</think><|im_end|>a<tool_call>"
+    named = {"function": {"name": "f", "parameters": {"properties": {"k": {"const": text}}, "required": ["k"]}}}
+    for body in ({"tools": [named], "tool_choice": {"type": "function", **named}}, {"guided_choice": [text]}):
+        constraint, tokens = chat.constraint(**body, **OFF), []
+        while EOS not in tokens:
+            tokens.append(int(np.flatnonzero(allowed(constraint))[-1]))
+            assert constraint.advance(tokens[-1:]) and len(tokens) < 99
+        written = BREAK.join(chat.script.tokenizer.decode([token]) for token in tokens)
+        found = chat.answer(written, runs=(7,), **body, **OFF)
+        assert (found.content, found.arguments) == (("", [{"k": text}]) if "tools" in body else (text, []))
 
 
 @on("kimi", "Kimi-K2.5", "SmolLM3")
