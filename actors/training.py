@@ -28,6 +28,7 @@ def optimise_on_workers(job: Job) -> None:
         from ray.train.torch import TorchTrainer
     except ImportError:
         raise ConfigError("workers is above 1, which needs Ray Train; run `pip install 'ray[train]'`") from None
+    os.environ["RAY_TRAIN_ENABLE_PREEMPTION_WATCHER"] = "0"  # it is for clouds, and logs an error as it starts
     workers = job.config.workers
     on_gpu = choose_device(job.pair.config).type == "cuda"
     scaling = ScalingConfig(num_workers=workers, use_gpu=on_gpu, resources_per_worker={"CPU": 0.1, "GPU": int(on_gpu)})
@@ -40,6 +41,8 @@ def optimise_on_workers(job: Job) -> None:
         )
         try:
             trainer.fit()
+        except SystemExit:  # how Ray Train's own handler of Ctrl-C ends, with a status of 0 or 1
+            raise KeyboardInterrupt from None
         except WorkerGroupError as error:
             for failure in error.worker_failures.values():
                 if isinstance(failure, ConfigError):

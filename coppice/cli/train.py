@@ -1,6 +1,7 @@
 """Train a DFlash drafter, or a head for one, on the target's own answers."""
 
 import argparse
+import logging
 from pathlib import Path
 
 from ..errors import ConfigError
@@ -22,7 +23,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def _on_workers(job: Job) -> None:
     from serve_app.cluster.private_ray import started_ray
 
-    with started_ray():
+    def quieten() -> None:
+        """This logger complains every second that our Ray has no dashboard."""
+        name = "ray.train.v2._internal.execution.controller.placement_group_cleaner"
+        logging.getLogger(name).addFilter(lambda record: "State API" not in record.getMessage())
+
+    with started_ray(runtime_env={"worker_process_setup_hook": quieten}):
         from actors.training import optimise_on_workers
 
         optimise_on_workers(job)

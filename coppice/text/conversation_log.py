@@ -3,8 +3,10 @@
 import json
 import logging
 import os
+import sys
 from collections.abc import Iterator
 from functools import partial
+from itertools import count
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any, NamedTuple
@@ -82,9 +84,14 @@ def _entry(record: Any) -> LogEntry | None:
     return None
 
 
-def read_log(path: Path) -> Iterator[LogEntry]:
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
-        for number, line in enumerate(file, 1):
+def read_log(path: Path, size: int | None = None) -> Iterator[LogEntry]:
+    """With a `size`, as it was when it had that many bytes."""
+    left = sys.maxsize if size is None else size
+    with path.open("rb") as file:
+        for number in count(1):
+            if not (line := file.readline(left)):
+                return
+            left -= len(line)
             try:
                 record = json.loads(line)
             except ValueError:  # the server may have been killed as it wrote

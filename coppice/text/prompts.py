@@ -50,9 +50,9 @@ class Record(NamedTuple):
         return turns
 
     def encode_messages(self, tokenizer: Tokenizer, count: int, ending: Ending) -> list[int]:
-        """The first `count` messages, with the record's tools."""
+        """The first `count` messages, with the record's tools. What earlier calls encoded is not encoded again."""
         tools = [Tool.from_function(tool["function"]) for tool in self.tools or ()]
-        return tokenizer.encode_chat(self.messages[:count], tools, ending)
+        return tokenizer.encode_chat(self.messages[:count], tools, ending, owner="")
 
     def encode(self, tokenizer: Callable[[], Tokenizer]) -> list[int]:
         """The prompt of the last answer."""

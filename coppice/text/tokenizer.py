@@ -110,9 +110,13 @@ class Tokenizer:
         return self._encode(text, add_special_tokens=False) if owner is None else self._pieces.encode(text, owner)
 
     def encode_chat(
-        self, messages: Sequence[Message], tools: Sequence[Tool] = (), ending: Ending = "header"
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] = (),
+        ending: Ending = "header",
+        owner: str | None = None,
     ) -> list[int]:
-        return self.encode_rendered(self.chat.render(messages, tools, ending=ending))
+        return self.encode_rendered(self.chat.render(messages, tools, ending=ending), owner)
 
     def encode_question(self, text: str) -> list[int]:
         """As a user's turn, if the model has a chat template."""

@@ -18,8 +18,10 @@ from ..errors import ConfigError
 from ..offline import generate
 from ..pair import resolve
 from ..request import SamplingParams
+from ..weights.writing import replacing
 from .cards import running_engine
 from .config import TrainConfig
+from .saving import saving
 
 FEWEST_ANSWER_TOKENS = 2  # an anchor, and a token to predict from it
 _FORMAT_VERSION = "1"
@@ -57,8 +59,8 @@ def _load(path: Path, fingerprint: str) -> list[np.ndarray]:
 
 def _save(path: Path, fingerprint: str, outputs: list[np.ndarray]) -> None:
     arrays = {"tokens": np.concatenate(outputs), "bounds": np.cumsum([0, *map(len, outputs)])}
-    save_file(arrays, path.with_suffix(".partial"), {"format_version": _FORMAT_VERSION, "fingerprint": fingerprint})
-    path.with_suffix(".partial").replace(path)
+    with saving(path), replacing(path) as partial:
+        save_file(arrays, partial, {"format_version": _FORMAT_VERSION, "fingerprint": fingerprint})
 
 
 def answer_prompts(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .answers import Answer
-from .config import LONGEST_CONVERSATION, TrainConfig
+from .config import LONGEST_CONVERSATION
 from .features import LONGEST_SHORT, is_long
 from .prefixes import common_length
 
@@ -48,12 +48,14 @@ class Pool:
     share a pass over it, and it is drawn that many times less often.
     """
 
-    def __init__(self, conversations: Sequence[Sequence[Answer]], config: TrainConfig) -> None:
-        self._config = config
+    def __init__(self, conversations: Sequence[Sequence[Answer]], batch_size: int, anchors: int, seed: int) -> None:
+        self.batch_size = batch_size
+        self.anchors = anchors
+        self._seed = seed
         self._answers = [answer for answers in conversations for answer in answers]
         counts = np.array([len(answers) for answers in conversations])
         longest = np.array([max(len(answer.tokens) for answer in answers) for answers in conversations])
-        most_at_once = max(config.batch_size // _FEWEST_CONVERSATIONS, 1)
+        most_at_once = max(batch_size // _FEWEST_CONVERSATIONS, 1)
         # For each answer: its conversation's answers, and how many of them are drawn at once.
         self._firsts = (counts.cumsum() - counts).repeat(counts)
         self._counts = counts.repeat(counts)
@@ -66,9 +68,8 @@ class Pool:
         return len(self._answers)
 
     def draw(self, step: int) -> Batch:
-        config = self._config
-        random = np.random.default_rng([config.seed, step])
-        picked = np.searchsorted(self._ends, random.integers(self._ends[-1], size=config.batch_size), side="right")
+        random = np.random.default_rng([self._seed, step])
+        picked = np.searchsorted(self._ends, random.integers(self._ends[-1], size=self.batch_size), side="right")
         draws = []
         first = 0
         while first < len(picked):
@@ -81,6 +82,6 @@ class Pool:
             draws.append(range(first, end))
             first = end
         answers = [self._answers[i] for i in picked]
-        spread = (np.arange(config.anchors) + random.random((len(answers), config.anchors))) / config.anchors
+        spread = (np.arange(self.anchors) + random.random((len(answers), self.anchors))) / self.anchors
         starts = np.array([[answer.prompt_length] for answer in answers])
         return Batch(answers, starts + (spread * self._choices[picked, None]).astype(int), draws)

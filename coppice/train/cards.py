@@ -1,5 +1,6 @@
 """The target on as many cards as it needs, while it answers prompts, is recorded, or measures a drafter."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -28,6 +29,12 @@ def card_sizes(config: EngineConfig) -> list[int]:
     """The bytes of each GPU that may be used."""
     count = torch.cuda.device_count() if choose_device(config).type == "cuda" else 0
     return [torch.cuda.get_device_properties(gpu).total_memory for gpu in range(count)]
+
+
+def free_memory() -> None:
+    """Of the engines and students that are done with. Ray Train's workers cannot use what this process has cached."""
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def target_bytes(pair: Pair) -> int:

@@ -1,9 +1,13 @@
 """Answers that were given already: a server's own log, or conversations with their assistant turns."""
 
+import hashlib
+import json
 import logging
+import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
+from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -42,14 +46,6 @@ class _Threads:
         return conversation
 
 
-def _logged(path: Path, threads: _Threads) -> Iterator[tuple[list[Answer], Answer]]:
-    """Each answer, after the list for its conversation."""
-    for entry in read_log(path):
-        tokens = np.array(entry.prompt_token_ids + entry.output_token_ids).clip(-1, 2**31 - 1).astype(np.int32)
-        answer = Answer(tokens, len(entry.prompt_token_ids), min(entry.temperature, 1.0), entry.seed % 2**63)
-        yield threads.conversation_of(answer), answer
-
-
 def _answer_after(record: Record, asked: int, tokenizer: Tokenizer) -> Answer:
     """The answer to the first `asked` messages. It is rendered as the last turn, as templates rewrite earlier ones."""
     prompt = record.encode_messages(tokenizer, asked, "header")
@@ -59,51 +55,109 @@ def _answer_after(record: Record, asked: int, tokenizer: Tokenizer) -> Answer:
     return Answer(tokens, common_length(np.array(prompt), tokens))
 
 
-def _written(path: Path, tokenizer: Callable[[], Tokenizer]) -> Iterator[tuple[list[Answer], Answer]]:
-    for record in read_records(path):
-        answered_turns = [turn for turn in record.turns() if len(turn) < len(record.messages)]
-        if not answered_turns:
-            raise ConfigError(f"{record.origin}: there is no assistant turn; give such a file as --prompts")
-        conversation: list[Answer] = []
-        try:
-            yield from ((conversation, _answer_after(record, len(turn), tokenizer())) for turn in answered_turns)
-        except ValueError as error:
-            raise ConfigError(f"{record.origin}: {error}") from None
+def _answered_turns(record: Record) -> list[int]:
+    """The place of each answer among the messages. A greeting before the user's first message is none."""
+    roles = [message["role"] for message in record.messages]
+    first_question = roles.index("user") if "user" in roles else 0
+    return [len(turn) for turn in record.turns() if first_question < len(turn) < len(roles)]
 
 
-def read_conversations(model: str, files: Sequence[Path], longest: int) -> list[list[Answer]]:
-    """Each conversation's answers, cut at `longest` tokens. It logs how much of each file that is."""
-    tokenizer = cache(lambda: Tokenizer(model))
-    threads = _Threads()
+def _keys(record: Record) -> list[bytes]:
+    """For each message, a digest of the chat up to it. Reasoning is left out, since clients drop it from past turns."""
+    digest = hashlib.sha256(json.dumps(record.tools).encode())
+    keys = []
+    for message in record.messages:
+        calls = [call["function"] for call in message.get("tool_calls", ())]
+        digest.update(json.dumps([message["role"], message["content"], calls]).encode())
+        keys.append(digest.digest())
+    return keys
+
+
+class _Reader:
+    """An answer counts once. A copy of it could be held out, and would then reward a drafter for learning by rote."""
+
+    def __init__(self, model: str) -> None:
+        self._tokenizer = cache(lambda: Tokenizer(model))
+        self._threads = _Threads()
+        self._seen: set[bytes] = set()
+        self._by_last_answer: dict[bytes, list[Answer]] = {}  # of each chat
+
+    def _is_new(self, key: bytes, counts: Counter[str]) -> bool:
+        is_new = key not in self._seen
+        self._seen.add(key)
+        counts.update(answers=1, repeated=int(not is_new))
+        return is_new
+
+    def logged(self, path: Path, size: int | None, counts: Counter[str]) -> Iterator[tuple[list[Answer], Answer]]:
+        """Each new answer, after the list for its conversation."""
+        for entry in read_log(path, size):
+            tokens = np.array(entry.prompt_token_ids + entry.output_token_ids).clip(-1, 2**31 - 1).astype(np.int32)
+            answer = Answer(tokens, len(entry.prompt_token_ids), min(entry.temperature, 1.0), entry.seed % 2**63)
+            conversation = self._threads.conversation_of(answer)
+            if self._is_new(hashlib.sha256(tokens.tobytes()).digest(), counts):
+                yield conversation, answer
+
+    def written(self, path: Path, counts: Counter[str]) -> Iterator[tuple[list[Answer], Answer]]:
+        """The same for chats. Some programs save one for each request, which then goes on from an earlier one."""
+        for record in read_records(path):
+            if not (turns := _answered_turns(record)):
+                counts["unanswered"] += 1
+                continue
+            keys = _keys(record)
+            earlier = (self._by_last_answer.get(keys[turn]) for turn in reversed(turns))
+            conversation = next((found for found in earlier if found is not None), [])
+            self._by_last_answer[keys[turns[-1]]] = conversation
+            try:
+                for turn in turns:
+                    if self._is_new(keys[turn], counts):
+                        yield conversation, _answer_after(record, turn, self._tokenizer())
+            except ValueError as error:
+                raise ConfigError(f"{record.origin}: {error}") from None
+        if not counts["answers"]:
+            raise ConfigError(f"{path}: there is no assistant turn; give such a file as --prompts")
+
+
+def read_conversations(
+    model: str, files: Sequence[Path], longest: int, limit: int = sys.maxsize, sizes: Sequence[int | None] = ()
+) -> list[list[Answer]]:
+    """Each conversation's answers, up to token `longest`. It logs how much of each file that is.
+
+    `limit` is the model's, and `sizes` are the bytes to read of each log.
+    """
+    reader = _Reader(model)
     conversations = []
-    for path in files:
+    for path, size in zip_longest(files, sizes):
         counts: Counter[str] = Counter()
         needed = 0
-        for conversation, whole in _logged(path, threads) if is_log(path) else _written(path, tokenizer):
+        for conversation, whole in reader.logged(path, size, counts) if is_log(path) else reader.written(path, counts):
             answer = whole._replace(tokens=whole.tokens[:longest])
-            counts.update(answers=1, tokens=whole.output_length)
+            counts.update(tokens=whole.output_length)
             needed = max(needed, len(whole.tokens))
             if answer.output_length < FEWEST_ANSWER_TOKENS:
                 counts["empty" if whole.output_length < FEWEST_ANSWER_TOKENS else "too long"] += 1
                 continue
-            counts.update(used=1, used_tokens=answer.output_length, cut=int(len(whole.tokens) > longest))
+            counts.update(used=1, used_tokens=answer.output_length, shortened=int(len(whole.tokens) > longest))
             if not conversation:
                 conversations.append(conversation)
             conversation.append(answer)
-        _report_use(path, counts, longest, needed)
+        _report_use(path, counts, longest, needed, limit)
     return conversations
 
 
-def _report_use(path: Path, counts: Counter[str], longest: int, needed: int) -> None:
+def _report_use(path: Path, counts: Counter[str], longest: int, needed: int, limit: int) -> None:
     reasons = {
+        "repeated": "repeat others",
         "empty": "end at their first token",
         "too long": f"have prompts that leave no room in {longest} tokens",
-        "cut": f"are used only up to token {longest}",
+        "shortened": f"are used only up to token {longest}",
+        "unanswered": "chats have no assistant turn",
     }
     text = f"{path}: using {counts['used']} of {counts['answers']} answers, "
-    text += f"and {counts['used_tokens']} of their {counts['tokens']} tokens"
+    text += f"and {counts['used_tokens']} of their {counts['tokens']} {'distinct ' if counts['repeated'] else ''}tokens"
     text += "".join(f"; {counts[name]} {reason}" for name, reason in reasons.items() if counts[name])
-    if counts["too long"] or counts["cut"]:
+    if not (counts["too long"] or counts["shortened"]):
+        log.info("%s", text)
+    elif needed <= limit:
         log.warning("%s. All would fit with a max_model_len of %d", text, needed)
     else:
-        log.info("%s", text)
+        log.warning("%s. The longest has %d tokens, and the model's limit is %d", text, needed, limit)

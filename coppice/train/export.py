@@ -6,6 +6,9 @@ from typing import Any
 from ..models.drafter_spec import LEARNT_FIELD, WEAVER_FIELD, DrafterSpec, own_head
 from ..models.spec import TargetSpec
 from ..models.weaver_spec import WeaverSpec
+from ..pair import Pair
+from ..weights.config_file import ConfigFile
+from ..weights.hub import SMALL_FILES, fetch
 from .config import TrainConfig
 
 _WEAVER_WIDTH = 768
@@ -93,3 +96,10 @@ def with_head(config: TrainConfig, values: dict[str, Any]) -> dict[str, Any]:
         asked = own_head(config.head)
         head |= {"copies": asked.copies, "noise": asked.noise}
     return values | {"coppice_head": head | {"rank": config.head_rank or head["rank"]}}
+
+
+def described(config: TrainConfig, pair: Pair, mask_token_id: int) -> dict[str, Any]:
+    """The config.json of the drafter that training writes. Only a new one takes `mask_token_id`."""
+    if source := pair.config.drafter_source:
+        return with_head(config, ConfigFile(fetch("drafter", source, SMALL_FILES) / "config.json").values)
+    return with_head(config, drafter_config(config, pair.target, mask_token_id))

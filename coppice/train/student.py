@@ -11,7 +11,6 @@ from coppice_kernels import ops_for, reference
 from coppice_kernels.layouts import Noise
 
 from ..devices import choose_dtype
-from ..errors import ConfigError
 from ..models.decoder import Target
 from ..models.dflash import DFlash
 from ..models.drafter_spec import DrafterSpec, HeadSpec
@@ -94,8 +93,6 @@ class Student:
         dtype = self._dtype if self._frozen else torch.float32
         drafter = DFlash(pair.drafter_weights(device, dtype) if pair.drafter else fresh, spec)
         self.drafter = drafter
-        if drafter.output or drafter.embedding is not None:
-            raise ConfigError(f"drafter {config.drafter} has its own embedding or head; start from a plain DFlash one")
         inherits = pair.drafter is not None and inherits_head(config, pair.drafter, spec)
         self.head = None
         if spec.head and inherits:

@@ -1,7 +1,6 @@
 """The optimisation loop. A step's batch depends only on the seed and the step, whoever computes which part of it."""
 
 import logging
-import pickle
 import time
 from collections.abc import Sequence
 from datetime import timedelta
@@ -10,15 +9,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..errors import ConfigError
 from ..models.shards import Ranks
 from .answers import Answer
 from .batches import Pool
+from .checkpoints import Origin, read_checkpoint, refusal, write_checkpoint
 from .config import TrainConfig
 from .history import History
 from .student import Student
 
-_FORMAT_VERSION = 1
 _WARM_UP = 0.02
 _REPORT_SECONDS = 15
 _HELD_OUT_SEQUENCES = 32  # scored in each check, if there are so many; never fewer than two batches
@@ -27,11 +25,16 @@ log = logging.getLogger(__name__)
 
 
 class Trainer:
-    def __init__(self, config: TrainConfig, student: Student, checkpoint: Path, ranks: Ranks) -> None:
+    def __init__(
+        self, config: TrainConfig, student: Student, checkpoint: Path, ranks: Ranks, origin: Origin | None = None
+    ) -> None:
         self._config = config
         self._student = student
         self._path = checkpoint
         self._ranks = ranks
+        self._origin = origin
+        # These choose the held-out blocks. A resumed run keeps them, or its scores could not be compared.
+        self._held_out_draws = {"batch_size": config.batch_size, "anchors": config.anchors, "seed": config.seed}
         self._optimisers = student.optimisers()
         self.step = 0
         self._seconds = 0.0
@@ -42,39 +45,35 @@ class Trainer:
             self._resume()
 
     def _resume(self) -> None:
-        fix = "repeat the settings of the run that wrote it, or delete it to start again"
+        saved = read_checkpoint(self._path)
         try:
-            saved = torch.load(self._path, map_location="cpu", weights_only=True, mmap=True)
-            if saved["format_version"] != _FORMAT_VERSION:
-                raise ConfigError(
-                    f"format_version is {saved['format_version']}, and this release reads {_FORMAT_VERSION}"
-                )
             self._student.learning.load_state_dict(saved["weights"])
             for optimiser, state in zip(self._optimisers, saved["optimisers"], strict=True):
                 # Release 0.1.0 saved one group of the same parameters, in the same order.
                 optimiser.load_state_dict(optimiser.state_dict() | {"state": state["state"]})
-        except (OSError, RuntimeError, ValueError, KeyError, pickle.UnpicklingError) as error:
-            raise ConfigError(f"{self._path} cannot be resumed ({' '.join(str(error).split())[:200]}); {fix}") from None
+        except (RuntimeError, ValueError, KeyError) as error:
+            raise refusal(self._path, error) from None
         self._student.tap_scale = saved["tap_scale"].to(self._student.tap_scale)
         self.step = saved["step"]
         self._seconds = saved["seconds"]
         self.history = History(saved.get("held_out", {}))
+        self._held_out_draws = saved.get("held_out_draws", self._held_out_draws)
         self._best = saved.get("best_weights", {})
-        log.info("resuming after step %d", self.step)
+        self._say(f"resuming after step {self.step}")
 
     def _save(self) -> None:
         state = {
-            "format_version": _FORMAT_VERSION,
             "step": self.step,
             "seconds": self._seconds,
+            "origin": self._origin and self._origin._asdict(),
             "weights": self._student.learning.state_dict(),
             "held_out": self.history.results,
+            "held_out_draws": self._held_out_draws,
             "best_weights": self._best,
             "tap_scale": self._student.tap_scale,
             "optimisers": [optimiser.state_dict() for optimiser in self._optimisers],
         }
-        torch.save(state, self._path.with_suffix(".partial"))
-        self._path.with_suffix(".partial").replace(self._path)
+        write_checkpoint(self._path, state)
 
     def _losses(self, pool: Pool, step: int) -> Tensor:
         """This rank's part of `Student.losses`."""
@@ -136,12 +135,11 @@ class Trainer:
     @torch.no_grad()
     def _check(self, unseen: Pool) -> None:
         """Score the same held-out blocks as ever, and keep the weights if they are the best so far."""
-        config = self._config
-        batches = range(max(-(-min(_HELD_OUT_SEQUENCES, len(unseen)) // config.batch_size), 2))
+        batches = range(max(-(-min(_HELD_OUT_SEQUENCES, len(unseen)) // unseen.batch_size), 2))
         losses = self._ranks.sum(torch.stack([self._losses(unseen, number) for number in batches]).mean(0))
         if not losses.isfinite().all():
             return
-        tokens = 1 + losses[-1].item() / (config.batch_size * config.anchors)
+        tokens = 1 + losses[-1].item() / (unseen.batch_size * unseen.anchors)
         self.history.results[self.step] = tokens, losses[1 if self._student.has_head else 0].item()
         if self.history.best_step == self.step and self._ranks.rank == 0:
             self._best = {name: t.to("cpu", copy=True) for name, t in self._student.learning.state_dict().items()}
@@ -153,8 +151,8 @@ class Trainer:
         Returns False if it diverged with no such step.
         """
         config = self._config
-        pool = Pool(conversations, config)
-        unseen = Pool(held_out, config) if held_out else None
+        pool = Pool(conversations, config.batch_size, config.anchors, config.seed)
+        unseen = Pool(held_out, **self._held_out_draws) if held_out else None
         if unseen and not self.step:
             self._check(unseen)
         between_checks = min(max(config.steps // 10, 1), _MOST_STEPS_BETWEEN_CHECKS)
@@ -180,11 +178,13 @@ class Trainer:
                 reported_tokens = self.tokens
                 reported = self._seconds
                 losses = []
-            if unseen and (is_last or self.step % between_checks == 0):
+            if unseen and self.step % between_checks == 0:
                 self._check(unseen)
             if self._seconds - saved > 60 * config.checkpoint_minutes and self._ranks.rank == 0:
                 self._save()
                 saved = self._seconds
+        if unseen and self.step not in self.history.results:  # a resumed run may have taken no step
+            self._check(unseen)
         return self._take_best() or not unseen
 
     def _take_best(self) -> bool:

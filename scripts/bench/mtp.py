@@ -40,9 +40,9 @@ from coppice.speculation import Speculation
 from coppice.train.answers import Answer, answer_prompts
 from coppice.train.blocks import BlockBatch
 from coppice.train.config import TrainConfig
+from coppice.train.data import distinct_prompts
 from coppice.train.features import tap
 from coppice.train.losses import distilled, expected_rows, output_losses
-from coppice.train.run import distinct_prompts
 from coppice.weights.sources import RandomWeights
 from coppice.workers.group import Workers
 from coppice_kernels import reference

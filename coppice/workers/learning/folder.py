@@ -36,6 +36,12 @@ def tenants_of(head_file: Path) -> frozenset[str]:
         return frozenset(json.loads((file.metadata() or {}).get("tenants", '[""]')))
 
 
+def write_learnt_head(head_file: Path, tensors: dict[str, Tensor], storage: str, tenants: frozenset[str]) -> None:
+    """For its owner alone: a new file takes its folder's mode."""
+    head_file.parent.mkdir(mode=0o700, exist_ok=True)
+    write_weights(head_file, tensors, storage, tenants=json.dumps(sorted(tenants)))
+
+
 class LearnedFolder:
     """Raises ConfigError if the folder cannot be written, or holds anything but what was learnt for this drafter."""
 
@@ -84,5 +90,4 @@ class LearnedFolder:
             if not (self._path / source.name).exists():
                 with replacing(self._path / source.name) as partial:
                     shutil.copyfile(source, partial)
-        self.head_file.parent.mkdir(mode=0o700, exist_ok=True)
-        write_weights(self.head_file, tensors, "bfloat16", tenants=json.dumps(sorted(tenants)))
+        write_learnt_head(self.head_file, tensors, "bfloat16", tenants)

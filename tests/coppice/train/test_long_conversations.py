@@ -8,13 +8,14 @@ import numpy as np
 import pytest
 import torch
 
-from coppice import Request, SamplingParams
+from coppice import ConfigError, Request, SamplingParams
 from coppice.models.decoder import Target
 from coppice.models.drafter_spec import read_drafter
 from coppice.models.shards import Ranks
 from coppice.pair import resolve
 from coppice.text.conversation_log import ConversationLog
-from coppice.train import batches, blocks, features, student
+from coppice.text.tokenizer import Tokenizer
+from coppice.train import batches, blocks, conversations, features, student
 from coppice.train.answers import Answer
 from coppice.train.batches import Pool
 from coppice.train.config import LONGEST_CONVERSATION, TrainConfig
@@ -23,7 +24,7 @@ from coppice.train.export import with_head
 from coppice.train.prefixes import PrefixTree
 from coppice.train.recording import Recording, record
 from coppice.weights.writing import write_config
-from tests.checkpoints import random_prompt
+from tests.checkpoints import SMOL, random_prompt
 
 CPU = torch.device("cpu")
 TAPS = (0, 3)
@@ -113,7 +114,7 @@ def test_a_long_conversation_gives_its_answers_together_and_no_more_than_its_sha
     text = np.arange(65536)
     long = [[Answer(text[:end] + seed, end - 500) for end in range(8192, 65537, 8192)] for seed in range(3)]
     short = [[Answer(text[:600] + seed, 100)] for seed in range(10, 34)]  # as many answer tokens
-    pool = Pool(long + short, TrainConfig())
+    pool = Pool(long + short, batch_size=48, anchors=32, seed=0)
     drawn = [pool.draw(step) for step in range(200)]
     assert 0.42 < np.mean([len(answer.tokens) > 600 for batch in drawn for answer in batch.answers]) < 0.55
     for batch in drawn[:20]:
@@ -147,3 +148,62 @@ def test_a_logs_turns_are_gathered_and_what_is_left_out_is_told(tmp_path, caplog
         f"{path}: using 3 of 5 answers, and 7 of their 12 tokens; 1 end at their first token; 1 have prompts that "
         "leave no room in 12011 tokens; 1 are used only up to token 12011. All would fit with a max_model_len of 12013",
     ]
+
+
+def test_logs_that_overlap_give_each_answer_once(tmp_path, caplog):
+    for name, count in (("copy", 2), ("log", 3)):
+        for number in range(count):
+            ConversationLog(str(tmp_path / name)).write(Request("", [number] * 9, SamplingParams(seed=1)), [5, 6, 7])
+    with caplog.at_level(logging.INFO, "coppice"):
+        assert len(read_conversations("", [tmp_path / "copy", tmp_path / "log"], 11, limit=11)) == 3
+    assert caplog.messages[1] == (
+        f"{tmp_path}/log: using 1 of 3 answers, and 2 of their 3 distinct tokens; 2 repeat others; "
+        "1 are used only up to token 11. The longest has 12 tokens, and the model's limit is 11"
+    )
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return Tokenizer(SMOL)
+
+
+@pytest.fixture
+def answers_in(tmp_path, tokenizer, monkeypatch):
+    """Of chats whose turns are texts: an answer is in capitals."""
+    monkeypatch.setattr(conversations, "Tokenizer", lambda _: tokenizer)
+
+    def read(*chats):
+        records = [[{"role": "assistant" if x.isupper() else "user", "content": x} for x in chat] for chat in chats]
+        (tmp_path / "chats").write_text("\n".join(json.dumps({"messages": messages}) for messages in records))
+        found = read_conversations(SMOL, [tmp_path / "chats"], 9999)
+        return ["".join(tokenizer.decode(a.tokens[a.prompt_length :].tolist()).strip() for a in one) for one in found]
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("chats", "wanted"),
+    [
+        (["aA", "xX", "aAbB", "xXyY", "aAbBcC"], ["ABC", "XY"]),  # one for each request
+        (["aAbBcC", "aAbB", "aA"], ["ABC"]),
+        (["aAbB", "aAcC", "aAdD"], ["AB", "C", "D"]),  # they share an example
+        (["aA", "b", "HcC"], ["A", "C"]),  # one has no answer, and one opens with a greeting
+    ],
+)
+def test_each_answer_of_saved_chats_is_in_one_conversation(answers_in, chats, wanted):
+    assert answers_in(*chats) == wanted
+
+
+def test_chats_with_no_answer_are_counted_or_if_all_are_so_refused(answers_in, caplog):
+    with caplog.at_level(logging.INFO, "coppice"):
+        answers_in("aA", "b", "c")
+    assert caplog.messages[-1].endswith("; 2 chats have no assistant turn")
+    with pytest.raises(ConfigError, match="give such a file as --prompts"):
+        answers_in("b", "c")
+
+
+def test_a_chat_is_not_encoded_again_for_each_turn(answers_in, tokenizer, monkeypatch):
+    encode, texts = tokenizer._tokenizer.encode, []
+    monkeypatch.setattr(tokenizer._tokenizer, "encode", lambda text, **more: texts.append(text) or encode(text, **more))
+    answers_in(["the first question", "A", *"bBcCdD"])
+    assert sum("the first question" in text for text in texts) == 1

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from fastapi.testclient import TestClient
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, Qwen3Model
 
 from coppice import Request, SamplingParams, generate
@@ -23,10 +23,13 @@ from coppice.models.optimisers import Float32Muon
 from coppice.models.weaver_spec import read_weaver
 from coppice.text.conversation_log import ConversationLog
 from coppice.text.tokenizer import Tokenizer
+from coppice.train import output as output_folder
 from coppice.train import recording, run, student, trainer
 from coppice.train.conversations import read_conversations
 from coppice.train.history import History
+from coppice.train.output import Output
 from coppice.train.recording import Recording
+from coppice.workers.learning.folder import tenants_of
 from serve_app.http.api import create_app
 from tests.checkpoints import PARITY, ROOT, SMOL, greedy, random_prompt
 from tests.parity import write_prompts
@@ -62,6 +65,15 @@ def tokens_per_round(hybrid, drafter, **settings):
     return 23 * len(PROMPTS) / sum(len(d.tokens_per_round) for d in done)
 
 
+def alike(hybrid, path, lengths):
+    """A log with each prompt's answer at several lengths, so that what is held out is like what is learnt."""
+    for prompt in PROMPTS:
+        answer = greedy(hybrid.oracle, prompt, max(lengths))
+        for length in lengths:
+            ConversationLog(str(path)).write(Request("a", prompt, SamplingParams(seed=1)), answer[:length])
+    return path
+
+
 def weights(folder):
     return load_file(folder / "model.safetensors") | load_file(folder / "head/model.safetensors")
 
@@ -95,18 +107,15 @@ def test_a_head_learns_from_a_servers_log_and_leaves_its_drafter_as_it_was(hybri
                 file.write('{"coppice_log_version":1,"prompt_tok')
     logged = [answer.tokens.tolist() for (answer,) in read_conversations(config.model, [log], 999)]
     assert logged == [prompt + greedy(hybrid.oracle, prompt, 24) for prompt in PROMPTS]
-    thrice = f"{log} {log} {log}"  # so that what is held out is like what is learnt
-    assert main(command("out", f"--conversations {thrice} --drafter {hybrid.drafter} --freeze-drafter --steps 40")) == 0
+    logs = f"{log} {alike(hybrid, tmp_path / 'more', (22, 23))}"
+    assert main(command("out", f"--conversations {logs} --drafter {hybrid.drafter} --freeze-drafter --steps 40")) == 0
     assert (tmp_path / "out/model.safetensors").read_bytes() == (hybrid.drafter / "model.safetensors").read_bytes()
     assert tokens_per_round(hybrid, tmp_path / "out") > 1.2 * tokens_per_round(hybrid, hybrid.drafter)
 
 
 def test_a_weaver_head_is_trained_and_served_with_its_drafter_or_another(hybrid, command, tmp_path):
     output = tmp_path / "out"
-    log = ConversationLog(str(tmp_path / "log"))
-    for prompt in PROMPTS * 3:  # so that what is held out is like what is learnt
-        log.write(Request("a", prompt, SamplingParams(seed=1)), greedy(hybrid.oracle, prompt, 24))
-    flags = f"--conversations {tmp_path}/log --freeze-drafter"
+    flags = f"--conversations {alike(hybrid, tmp_path / 'log', (22, 23, 24))} --freeze-drafter"
     assert main(command("out", f"{flags} --drafter {hybrid.drafter} --head weaver --steps 80")) == 0
     learnt = tokens_per_round(hybrid, output)
     assert learnt > 1.5 * tokens_per_round(hybrid, hybrid.drafter)
@@ -174,7 +183,7 @@ def test_a_killed_run_resumes_to_the_same_weights(command, tmp_path, monkeypatch
 
 @pytest.mark.parametrize(
     ("owner", "name", "call"),
-    [(Recording, "known_rows", 5), (torch, "save", 3), (run, "write_weights", 2), (run, "_publish", 1)],
+    [(Recording, "known_rows", 5), (torch, "save", 3), (output_folder, "write_weights", 2), (Output, "publish", 1)],
 )
 def test_a_kill_in_any_phase_repeats_at_most_one_step(command, tmp_path, monkeypatch, owner, name, call):
     flags = "--steps 4 --checkpoint-minutes 1e-9 --max-tokens 6 --device cpu"
@@ -236,6 +245,7 @@ def tune(tmp_path):
     start = shutil.copytree(STORED / "drafter-bfloat16", tmp_path / "start")
     values = json.loads((start / "config.json").read_text()) | {"coppice_learned_for": "as in a learned_dir"}
     (start / "config.json").write_text(json.dumps(values))
+    save_file(load_file(head := start / "head/model.safetensors"), head, {"tenants": '["a key"]'})
     files = ["--prompts", str(STORED / "prompts.jsonl"), "--output", str(tmp_path / "out")]
     common = f"--model {PARITY}/target --drafter {start} --device cpu --max-tokens 24 --temperatures 0 --anchors 2"
     return lambda flags: main(["train", *files, *common.split(), "--batch-size", "16", *flags.split()])
@@ -246,6 +256,8 @@ def test_a_drafters_head_is_kept_and_trained_on(tune, tmp_path, caplog, flags):
     assert tune(f"--steps 1 --learning-rate 1e-9 {flags}") == 0
     torch.testing.assert_close(weights(tmp_path / "out"), weights(tmp_path / "start"))
     assert read_drafter(tmp_path / "out") == read_drafter(tmp_path / "start")
+    head = tmp_path / "out/head/model.safetensors"
+    assert tenants_of(head) == {"", "a key"} and head.stat().st_mode & 0o077 == 0
     assert "as in a learned_dir" not in (tmp_path / "out/config.json").read_text()
     after, before = re.search(r"([\d.]+) tokens a round after training and ([\d.]+) before", caplog.text).groups()
     assert float(after) == float(before) > 1.5
@@ -313,12 +325,12 @@ def test_two_ray_train_workers_match_one(hybrid, command, tmp_path):
         subprocess.run, [sys.executable, "-m", "coppice", *words], capture_output=True, text=True, cwd=tmp_path
     )
     (checkpoint := tmp_path / "two/training/checkpoint.pt").parent.mkdir(parents=True)
-    checkpoint.write_text("spoilt")
+    torch.save({"format_version": 1, "weights": {}}, checkpoint)  # only a worker finds its fault
     refused = on_workers(env=environment)
     assert refused.returncode == 2 and "cannot be resumed" in refused.stderr.splitlines()[-1], refused.stderr
     checkpoint.unlink()
     done = on_workers(env=environment)
-    assert done.returncode == 0 and "step 4 (100%" in done.stderr, done.stderr
+    assert done.returncode == 0 and "step 4 (100%" in done.stderr and "State API" not in done.stderr, done.stderr
     one, two, half = (weights(tmp_path / name) for name in ("one", "two", "half"))
     torch.testing.assert_close(two, one, atol=1e-3, rtol=0.01)
     assert (half["up"] - one["up"]).abs().max() > 5e-3
