@@ -121,6 +121,11 @@ class Pair:
         return self._weights("drafter", device, dtype, self.drafter.quantisation, shrinking)
 
     def mtp_weights(self, device: torch.device, dtype: torch.dtype, *, serving: bool = False) -> Weights:
+        if not _stores_mtp_head(self.config):
+            raise ConfigError(
+                f"speculation is {self.config.speculation}, and the weights of {self.config.model} leave out its MTP "
+                "head; set speculation to tree, or use a release that keeps the head"
+            )
         shrinking = self._drafter_shrinking(device, dtype, serving)
         return self._weights("model", device, dtype, self.target.quantisation, shrinking)
 
@@ -209,7 +214,7 @@ def _stores_mtp_head(config: EngineConfig) -> bool:
     folder = _folder("model", config.model_source)
     if config.load_format == "dummy":
         return True
-    if (folder / INDEX_FILE).exists():
+    if (folder / INDEX_FILE).exists() and not (folder / "model.safetensors").exists():  # that file goes first
         names = list(ConfigFile(folder / INDEX_FILE).section("weight_map").values)
     else:
         folder = fetch("model", config.model_source, WEIGHT_FILES)

@@ -37,10 +37,13 @@ class WeaverSpec:
 
 
 def weaver_file(setting: str, folder: Path) -> Path:
-    files = sorted(folder.rglob(WEAVER_FILES[0]))
+    """Hidden files do not count: macOS leaves a `._` twin of each that it copies."""
+    found = (file.relative_to(folder) for file in folder.rglob(WEAVER_FILES[0]))
+    files = sorted(str(file) for file in found if not any(part.startswith(".") for part in file.parts))
     if len(files) != 1:
-        raise ConfigError(f"{setting}: {folder} holds {len(files)} .pth files; give a folder with Weaver's one")
-    return files[0]
+        names = f" ({', '.join(files[:4])})" if files else ""
+        raise ConfigError(f"{setting}: {folder} holds {len(files)} .pth files{names}; give a folder with Weaver's one")
+    return folder / files[0]
 
 
 def read_weaver(path: Path) -> tuple[WeaverSpec, dict[str, Tensor]]:

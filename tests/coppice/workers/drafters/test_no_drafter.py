@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from coppice import EngineConfig, Request, SamplingParams, generate
+from coppice import ConfigError, EngineConfig, Request, SamplingParams, generate
 from coppice.doctor.memory import Fit
 from coppice.pair import _advise_a_drafter, check_weights, resolve
 from tests.cards import A6000
@@ -52,6 +52,14 @@ def test_an_mtp_head_drafts_only_if_it_is_stored(hybrid, tmp_path, indexed, extr
         index = {"weight_map": dict.fromkeys(tensors, "model.safetensors")}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     assert resolve(hybrid.config(model=str(folder), drafter=None)).config.speculation == speculation
+
+
+@pytest.mark.parametrize("speculation", ["mtp", "both"])
+def test_a_release_that_left_out_its_mtp_head_is_told_what_to_set(hybrid, tmp_path, speculation):
+    tensors = load_file(hybrid.folder / "model.safetensors")
+    folder = edited(hybrid.folder, tmp_path / "m", tensors, mtp_num_hidden_layers=1)
+    with pytest.raises(ConfigError, match="leave out its MTP head; set speculation to tree"):
+        check_weights(resolve(hybrid.config(model=str(folder), speculation=speculation)))
 
 
 def test_copies_take_next_to_no_memory():

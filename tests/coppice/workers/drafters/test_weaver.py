@@ -160,6 +160,16 @@ def test_a_file_that_is_not_this_pairs_weaver_is_refused(hybrid, tmp_path, capsy
     assert "this ran" not in capsys.readouterr().out
 
 
+def test_hidden_files_beside_a_head_are_passed_over_and_others_are_named(hybrid, tmp_path):
+    (folder := tmp_path / ".models").mkdir()
+    (folder / "head.pth").symlink_to(HEADS / "rotary/weaver.pth")
+    (folder / "._head.pth").touch()
+    assert resolve(hybrid.config(drafter_head=str(folder))).drafter.weaver
+    (folder / "old.pth").touch()
+    with pytest.raises(ConfigError, match=r"2 \.pth files \(head.pth, old.pth\)"):
+        resolve(hybrid.config(drafter_head=str(folder)))
+
+
 def test_other_mistakes_are_named(hybrid, tmp_path):
     config = hybrid.config(drafter_head=str(tmp_path))
     with pytest.raises(ConfigError, match=r"holds 0 \.pth files"):
