@@ -66,9 +66,13 @@ def resolve_speculation(config: EngineConfig, drafter: DrafterSpec | None) -> Sp
     copies = method.copies_alone or (len(sizes) > 1 if config.copy_drafts is None else config.copy_drafts)
     # A copy may run past the drafter's block, unless it must be the drafter's one chain.
     deepest = max(drafter.depths, _LONGEST_COPY) if copies and method.branches else drafter.depths
-    if not method.branches:
-        sizes = tuple(sorted({min(nodes, deepest + 1) for nodes in sizes}))
-    return Speculation(method, sizes, deepest, copies, _learned_head(config, drafter))
+    learned_head = _learned_head(config, drafter)
+    head = drafter.head or learned_head
+    children = min(head.candidates, drafter.draft_vocab_size) if head else drafter.draft_vocab_size
+    # The builder needs that many paths to exist, and a block of two has few.
+    most_drafts = sum(children**depth for depth in range(1, drafter.depths + 1)) if method.branches else deepest
+    sizes = tuple(sorted({min(nodes, most_drafts + 1) for nodes in sizes}))
+    return Speculation(method, sizes, deepest, copies, learned_head)
 
 
 def copies_spec(target: TargetSpec) -> DrafterSpec:

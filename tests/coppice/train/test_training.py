@@ -305,6 +305,14 @@ def test_a_new_drafter_can_have_sliding_layers(hybrid, command, tmp_path, capsys
     assert tokens_per_round(hybrid, tmp_path / "out") > 2
 
 
+def test_a_block_of_two_serves_though_it_has_fewer_paths_than_a_tree_has_nodes(hybrid, command, tmp_path):
+    assert main(command("out", "--block-size 2 --steps 1 --max-tokens 4")) == 0
+    (done,) = generate(
+        hybrid.engine(drafter=str(tmp_path / "out"), tree_nodes=64), PROMPTS[:1], SamplingParams(max_tokens=6)
+    )
+    assert done.token_ids == greedy(hybrid.oracle, PROMPTS[0], 6)
+
+
 @pytest.mark.slow
 def test_a_target_on_two_ranks_answers_records_and_measures_as_one_does(hybrid, command, tmp_path, caplog):
     flags = f"--drafter {hybrid.drafter} --steps 2 --learning-rate 1e-4 --max-tokens 8 --device cpu"
