@@ -7,6 +7,7 @@ from .config import MOST_NODES, EngineConfig, ServerConfig
 from .models.drafter_spec import DrafterSpec, HeadSpec, obstacle_to_a_head, own_head
 from .models.spec import TargetSpec
 
+LISTED_CHILDREN = 32  # of each node, by a Weaver head, or by a drafter that an MTP head helps
 _LONGEST_COPY = 31  # with the root, a path fills a tile of 32 rows
 _TREE_SIZES = (1, 4, 8, 16, 24, 32, 48, 64, 128)  # on a slow link between ranks, every node has a cost
 
@@ -57,6 +58,22 @@ class Speculation:
         return min(nodes, self.deepest + 1)
 
 
+def full_tree_nodes(children: int, depths: int) -> int:
+    return sum(children**depth for depth in range(depths + 1))
+
+
+def _most_nodes(method: Method, drafter: DrafterSpec, head: HeadSpec | None) -> int:
+    """The builder needs a path for each node from whichever sources are in use, and a block of two has few."""
+    children, depths = drafter.draft_vocab_size, drafter.depths
+    if head:
+        children = min(children, head.candidates)
+    if drafter.weaver:
+        children, depths = min(children, drafter.weaver.candidates), min(depths, drafter.weaver.depths)
+    if drafter.weaver or method.mtp_helps:
+        children = min(children, LISTED_CHILDREN)
+    return full_tree_nodes(children, depths)
+
+
 def resolve_speculation(config: EngineConfig, drafter: DrafterSpec | None) -> Speculation:
     method = method_of(config)
     if drafter is None:
@@ -67,11 +84,8 @@ def resolve_speculation(config: EngineConfig, drafter: DrafterSpec | None) -> Sp
     # A copy may run past the drafter's block, unless it must be the drafter's one chain.
     deepest = max(drafter.depths, _LONGEST_COPY) if copies and method.branches else drafter.depths
     learned_head = _learned_head(config, drafter)
-    head = drafter.head or learned_head
-    children = min(head.candidates, drafter.draft_vocab_size) if head else drafter.draft_vocab_size
-    # The builder needs that many paths to exist, and a block of two has few.
-    most_drafts = sum(children**depth for depth in range(1, drafter.depths + 1)) if method.branches else deepest
-    sizes = tuple(sorted({min(nodes, most_drafts + 1) for nodes in sizes}))
+    most_nodes = _most_nodes(method, drafter, drafter.head or learned_head) if method.branches else deepest + 1
+    sizes = tuple(sorted({min(nodes, most_nodes) for nodes in sizes}))
     return Speculation(method, sizes, deepest, copies, learned_head)
 
 

@@ -10,6 +10,7 @@ from coppice_kernels.copy_paths import NO_CHILD
 from coppice_kernels.layouts import MIXTURE, TREE, Choices, History
 
 from ....devices import upload_together
+from ....speculation import LISTED_CHILDREN
 from ....steps.plan import Admission
 from ....steps.reports import CacheSize
 from .mtp import MtpSource
@@ -17,7 +18,6 @@ from .source import LEAF, Draft, Setting, in_order
 
 _PASSES = 3
 _WIDTH = 6
-_CANDIDATES = 32  # of the drafter's, for each node
 _PROPOSALS = 16  # of the head's own
 _COMMON_TOKENS = 2**16  # it proposes from these alone, a quarter of Qwen3.6's; the drafter brings the rarer ones
 _LENGTHS = (2048, 8192, 32768)  # they part the kinds of request, since drafters fall off on long texts and MTP does not
@@ -40,7 +40,7 @@ class MtpHelp(MtpSource):
         """Each state of the head before it has this many children; with no head, that is 0."""
         super().__init__(setting)
         device = setting.device
-        self.ranked = candidates or min(_CANDIDATES, setting.spec.draft_vocab_size)
+        self.ranked = candidates or min(LISTED_CHILDREN, setting.spec.draft_vocab_size)
         self._proposals = min(_PROPOSALS, setting.spec.stack.vocab_size)
         setting.vocabulary.keep_outputs()
         self._passes = min(_PASSES, setting.spec.depths)

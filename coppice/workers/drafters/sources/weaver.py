@@ -9,11 +9,11 @@ from coppice_kernels.layouts import CLUE, PLACE, TREE, Choices
 
 from ....models.vocabulary import in_host_memory
 from ....models.weaver import Weaver
+from ....speculation import LISTED_CHILDREN, full_tree_nodes
 from ....weights.quantise import to_int8_rows
 from ..waves import Waves, grow_in_waves
 from .source import Draft, Setting, Source
 
-_CHILDREN = 32
 _TOKENS_AT_ONCE = 4096
 
 
@@ -29,7 +29,7 @@ class WeaverSource(Source):
         self.model = setting.pair.weaver(setting.device, setting.dtype)
         self._depths = min(self.model.spec.depths, setting.spec.depths)
         self._candidates = min(self.model.spec.candidates, setting.spec.draft_vocab_size)
-        self.ranked = min(_CHILDREN, self._candidates)
+        self.ranked = min(LISTED_CHILDREN, self._candidates)
         setting.vocabulary.keep_outputs()
         # The target's, before each anchor. A cached prefix is never a whole prompt, so it need not bring one.
         self._last_states = torch.zeros(
@@ -60,7 +60,8 @@ class WeaverSource(Source):
         return ops.gather_rows(rows, tokens) * F.embedding(tokens, scales)
 
     def waves(self, nodes: int) -> Waves:
-        return Waves.for_tree(nodes, self._depths, self.setting.branches)
+        waves = Waves.for_tree(nodes, self._depths, self.setting.branches)
+        return waves._replace(nodes=min(waves.nodes, full_tree_nodes(self.ranked, self._depths)))
 
     def passes(self, nodes: int) -> int:
         return self.waves(nodes).passes

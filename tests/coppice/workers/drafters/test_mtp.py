@@ -14,7 +14,7 @@ from coppice.steps.plan import Admission, StepPlan
 from coppice.weights.sources import RandomWeights
 from coppice.workers.drafters.sources import mtp_help
 from coppice.workers.group import Workers
-from tests.checkpoints import ROOT, greedy, random_prompt
+from tests.checkpoints import ROOT, greedy, random_prompt, save_drafter
 from tests.conversations import ask
 from tests.drafts import (
     KNOWN_PROMPTS,
@@ -191,6 +191,17 @@ def test_it_helps_weaver_and_the_learnt_head_that_stands_in_for_it(with_mtp):
     engine = model.engine(speculation="both", drafter_head=str(ROOT / "tests/data/weaver/learnt"), learn=True)
     prompt = random_prompt(10)
     assert ask(engine, prompt, 6).answer == greedy(model.oracle, prompt, 6)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"speculation": "both"}, {"speculation": "tree", "drafter_head": str(ROOT / "tests/data/weaver/learnt")}],
+)
+def test_a_block_of_two_gets_no_more_nodes_than_its_sources_have_paths(with_mtp, tmp_path, settings):
+    model, prompt = with_mtp[0], random_prompt(10)
+    save_drafter(tmp_path, block_size=2)
+    engine = model.engine(drafter=str(tmp_path), tree_nodes=64, max_num_seqs=1, **settings)
+    assert ask(engine, prompt, 3).answer == greedy(model.oracle, prompt, 3)
 
 
 class DrawnOnCpu(RandomWeights):
