@@ -5,6 +5,7 @@ import re
 import secrets
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from functools import lru_cache
 from inspect import signature
 from itertools import takewhile
@@ -187,6 +188,7 @@ class ChatRenderer:
     def __init__(self, tokenizer: Any, chat_template: str | None = None, allow_control_tokens: bool = False) -> None:
         """`chat_template` is the setting: a template or the path of one, to use in place of the model's own."""
         self._tokenizer = tokenizer
+        self.date: datetime | None = None  # what templates are told in place of today's
         self._reserved_names = {"messages", "conversations", *signature(tokenizer.apply_chat_template).parameters}
         guarded = () if allow_control_tokens else tokenizer.added_tokens_decoder.values()
         self._as_text, self._as_answered = markers(guarded, [tag for form in FORMS.values() for tag in form.TAGS])
@@ -349,7 +351,7 @@ class ChatRenderer:
                 add_generation_prompt=ending == "header",
                 continue_final_message=ending == "continue",
                 tokenize=False,
-                **self._as_text(variables),
+                **self._as_text(variables) | ({"strftime_now": self.date.strftime} if self.date else {}),
             )
         except _REFUSALS as error:
             reason = str(error).replace(MARK, "")

@@ -6,7 +6,8 @@ A *group* is one prompt's answers, or one conversation's turns. It is held out w
 import logging
 import random
 from collections.abc import Sequence
-from functools import cache
+from datetime import datetime
+from functools import cache, partial
 from itertools import chain
 from pathlib import Path
 
@@ -28,9 +29,15 @@ log = logging.getLogger(__name__)
 
 def distinct_prompts(config: TrainConfig, files: Sequence[Path], longest: int) -> list[list[int]]:
     tokenizer = cache(lambda: Tokenizer(config.model))
+
+    def as_of(file: Path) -> Tokenizer:
+        """Some templates write the date, and a run that resumes on another day must find the same prompts."""
+        tokenizer().chat.date = datetime.fromtimestamp(file.stat().st_mtime)
+        return tokenizer()
+
     distinct: dict[tuple[int, ...], None] = {}
     for file in files:
-        read = [tuple(prompt.token_ids) for prompt in read_prompts(file, tokenizer)]
+        read = [tuple(prompt.token_ids) for prompt in read_prompts(file, partial(as_of, file))]
         fitting = [tokens for tokens in read if len(tokens) + FEWEST_ANSWER_TOKENS <= longest]
         before = len(distinct)
         distinct |= dict.fromkeys(fitting)

@@ -1,6 +1,7 @@
 """A run that stopped, and what has changed by the time that the command is given again."""
 
 import errno
+import os
 import re
 import shutil
 
@@ -12,7 +13,10 @@ from safetensors.torch import load_file, save_file
 from coppice import Request, SamplingParams
 from coppice.cli import main
 from coppice.text.conversation_log import ConversationLog
+from coppice.text.tokenizer import Tokenizer
 from coppice.train import answers, output, run, trainer
+from coppice.train.config import TrainConfig
+from coppice.train.data import distinct_prompts
 from coppice.train.output import Output
 from tests.checkpoints import PARITY, ROOT
 
@@ -135,3 +139,14 @@ def test_a_drafter_that_cannot_be_trained_is_refused_before_any_slow_work(train,
     del tensors["fc.weight"]
     save_file(tensors, file)
     assert train(flags) == 2 and "fc.weight" in capsys.readouterr().err
+
+
+def test_a_template_that_writes_the_date_gives_the_same_prompts_on_any_day(tmp_path):
+    model = shutil.copytree(PARITY / "target", tmp_path / "model")
+    (model / "chat_template.jinja").write_text(
+        "{{ 'a' if strftime_now('%Y') == '2001' else 'b' }} {{ messages[0].content }}"
+    )
+    (file := tmp_path / "prompts.jsonl").write_text('{"messages": [{"role": "user", "content": "c"}]}')
+    os.utime(file, (1e9, 1e9))
+    (prompt,) = distinct_prompts(TrainConfig(model=str(model)), [file], 64)
+    assert Tokenizer(str(model)).decode(prompt).split() == ["a", "c"]
