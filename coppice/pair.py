@@ -31,7 +31,6 @@ from .vision.spec import VisionSpec, stored_prefix
 from .weights.config_file import ConfigFile
 from .weights.hub import (
     HEAD_FILE,
-    INDEX_FILE,
     SMALL_FILES,
     WEIGHT_FILES,
     at_revision,
@@ -39,10 +38,10 @@ from .weights.hub import (
     fetch,
     is_hub_id,
     missing_config,
+    tensor_names,
 )
 from .weights.schemes import Quantisation
 from .weights.sources import Checkpoint, RandomMixtureWeights, RandomWeights, Shrinking, Weights
-from .weights.tensor_files import TensorFiles
 from .weights.tokenizer_files import has_tokenizer
 
 BUNDLED_DRAFTER = Path(__file__).parent / "drafters" / "smollm2-135m-instruct"
@@ -211,15 +210,9 @@ def _dflash(config: EngineConfig, target: TargetSpec) -> DrafterSpec:
 
 def _stores_mtp_head(config: EngineConfig) -> bool:
     """Many quantised releases drop the head, and leave its field in their config."""
-    folder = _folder("model", config.model_source)
     if config.load_format == "dummy":
         return True
-    if (folder / INDEX_FILE).exists() and not (folder / "model.safetensors").exists():  # that file goes first
-        names = list(ConfigFile(folder / INDEX_FILE).section("weight_map").values)
-    else:
-        folder = fetch("model", config.model_source, WEIGHT_FILES)
-        names = TensorFiles(folder, headers_only=True).names() if any(folder.glob("*.safetensors")) else []
-    return any("mtp.fc." in name for name in names)
+    return any("mtp.fc." in name for name in tensor_names("model", config.model_source))
 
 
 @cache

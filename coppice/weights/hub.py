@@ -10,13 +10,15 @@ import logging
 import os
 import shutil
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from ..errors import ConfigError
 from .config_file import ConfigFile
+from .tensor_files import TensorFiles, weight_files
 
 _TOKENIZER_FILES = ("*token*.json", "*token*.model", "vocab.*", "merges.txt", "chat_template*", "*.jinja")
 HEAD_FILE = "head/model.safetensors"  # in a folder of its own, where other servers do not look
@@ -68,6 +70,33 @@ def fetch(setting: str, name: str, patterns: tuple[str, ...]) -> Path:
     return _download(setting, name, patterns)
 
 
+def tensor_names(setting: str, name: str) -> list[str]:
+    """From a checkpoint's index or its files' headers, so no weights are downloaded. It may have none."""
+    folder = fetch(setting, name, SMALL_FILES)
+    on_hub = _repository(name).files if is_hub_id(name) else []
+    has_index = (folder / INDEX_FILE).exists()
+    if not (has_index or any(file.endswith(".safetensors") for file in on_hub or os.listdir(folder))):
+        return []
+    files = weight_files(folder, on_hub)
+    if has_index and files != [folder / "model.safetensors"]:
+        return list(ConfigFile(folder / INDEX_FILE).section("weight_map").values)
+    names: list[str] = []
+    for file in files:
+        if file.exists():
+            names += TensorFiles(file, headers_only=True).names()
+        elif on_hub:
+            names += _names_on_hub(setting, name, folder.name, file.name)
+    return names
+
+
+@cache
+def _names_on_hub(setting: str, name: str, commit: str, file: str) -> tuple[str, ...]:
+    from huggingface_hub import parse_safetensors_file_metadata
+
+    with _explained(setting, name):
+        return tuple(parse_safetensors_file_metadata(name.partition("@")[0], file, revision=commit).tensors)
+
+
 def _gguf_error(setting: str, name: str) -> ConfigError:
     return ConfigError(
         f"{setting} is {name}, which is in GGUF, and Coppice reads only safetensors; "
@@ -89,12 +118,12 @@ class _Repository:
 
         self._id, _, revision = name.partition("@")
         self._revision = revision or None  # the commit, once anything has been fetched
-        self._files: list[str] = []
+        self.files: list[str] = []
         self._no_answer: Exception | None = None
         # Only the cache is used if this fails. `snapshot_download` would wait for the hub with no time limit.
         try:
             siblings = model_info(self._id, revision=self._revision, timeout=10).siblings
-            self._files = [file.rfilename for file in siblings or []]
+            self.files = [file.rfilename for file in siblings or []]
         except Exception as error:
             self._no_answer = error
 
@@ -108,7 +137,7 @@ class _Repository:
             raise (self._no_answer or error) from None
 
     def download(self, setting: str, patterns: tuple[str, ...]) -> Path:
-        _refuse_gguf(setting, self._id, self._files)
+        _refuse_gguf(setting, self._id, self.files)
         folder = Path(self._snapshot(SMALL_FILES))
         self._revision = folder.name
         if patterns == SMALL_FILES:
@@ -127,7 +156,7 @@ class _Repository:
         if (folder / INDEX_FILE).exists():
             shards = map(glob.escape, self._shards(folder / INDEX_FILE))
             return *shards, "model.safetensors", HEAD_FILE  # that one file goes before an index
-        top_level = [file for file in self._files if file.endswith(".safetensors") and "/" not in file]
+        top_level = [file for file in self.files if file.endswith(".safetensors") and "/" not in file]
         if top_level and not any(file.startswith("model") for file in top_level):
             return *map(glob.escape, top_level), HEAD_FILE
         return WEIGHT_FILES
@@ -138,7 +167,7 @@ class _Repository:
         if not shards:
             raise index.refuse("weight_map", "is missing; use another revision")
         for shard in shards:
-            if self._files and shard not in self._files:
+            if self.files and shard not in self.files:
                 raise index.refuse("weight_map", f"names {shard}, which {self._id} lacks; use another revision")
         return shards
 
@@ -178,14 +207,23 @@ _repository = cache(_Repository)
 
 @cache
 def _download(setting: str, name: str, patterns: tuple[str, ...]) -> Path:
-    from huggingface_hub import constants, errors
     from huggingface_hub.utils import disable_progress_bars
 
     if not sys.stderr.isatty():
         disable_progress_bars()
+    with _explained(setting, name):
+        return _repository(name).download(setting, patterns)
+
+
+@contextmanager
+def _explained(setting: str, name: str) -> Iterator[None]:
+    """Whatever goes wrong with the hub becomes a ConfigError that says what to do."""
+    from huggingface_hub import constants, errors
+
     hub_id, _, revision = name.partition("@")
     try:
-        return _repository(name).download(setting, patterns)
+        yield
+        return
     except errors.GatedRepoError:
         page = f"https://huggingface.co/{hub_id}"
         fix = f"it is gated: accept its terms at {page}, then run `hf auth login` or set HF_TOKEN"

@@ -5,6 +5,7 @@ import mmap
 import os
 import weakref
 from collections import defaultdict
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,18 +33,20 @@ _DTYPES = {
 _ONE_RELEASE = "use the config and the weights of one release"
 
 
-def weight_files(path: Path) -> list[Path]:
-    """As in transformers, model.safetensors goes before an index of other files."""
+def weight_files(path: Path, on_hub: Collection[str] = ()) -> list[Path]:
+    """As in transformers, model.safetensors goes before an index of other files. Those `on_hub` count as present."""
     single = path / "model.safetensors"
     index = path / "model.safetensors.index.json"
+    present = sorted(path / name for name in on_hub if "/" not in name) or sorted(path.glob("*"))
     if index.exists():
         config = ConfigFile(index)
         names = config.section("weight_map").values.values()
         if not names or not all(isinstance(name, str) for name in names):
             raise config.refuse("weight_map", "must give the file of each tensor; download it again")
         listed = [path / name for name in sorted(set(names))]
-        return [single] if single.exists() and single not in listed else listed
-    files = [path] if path.is_file() else sorted(path.glob("model*.safetensors")) or sorted(path.glob("*.safetensors"))
+        return [single] if single in present and single not in listed else listed
+    stored = [file for file in present if file.suffix == ".safetensors"]
+    files = [path] if path.is_file() else [file for file in stored if file.name.startswith("model")] or stored
     if not files:
         raise ConfigError(f"{path} has no .safetensors file; add the weights, or set load_format to dummy")
     return files

@@ -33,7 +33,7 @@ _KIMI_ADDED_TOKENS = 256  # after the ranks; tokenizer_config.json names only so
 
 
 def tokenizer_folder(source: str) -> Path:
-    return fetch("model", source, (*SMALL_FILES, _RANKS))
+    return fetch("model", source, SMALL_FILES)
 
 
 def has_tokenizer(source: str) -> bool:

@@ -63,6 +63,8 @@ def size_cache(pair: Pair, reports: Sequence[MemoryReport]) -> CacheSize:
     if room < (config.max_model_len or 1):
         if config.num_gpu_blocks_override:
             fix = "raise num_gpu_blocks_override"
+        elif not any(report.on_gpu for report in reports):
+            fix = "set num_gpu_blocks_override, since on CPU the cache takes only a small share of memory by itself"
         else:
             fix = "raise gpu_memory_utilization, or lower max_num_seqs or max_num_batched_tokens"
             fix += ", or stop other programs that hold the device's memory"

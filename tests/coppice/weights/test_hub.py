@@ -13,12 +13,15 @@ from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
+import torch
+from safetensors.torch import save
 
 from coppice import ConfigError, EngineConfig
 from coppice.pair import resolve
-from tests.checkpoints import PARITY
+from tests.checkpoints import PARITY, PRESETS
 
 CONFIG = (PARITY / "target/config.json").read_bytes()
+WITH_MTP = (PRESETS / "qwen3.6-27b/config.json").read_bytes()
 SHARDS = {"layers-0.safetensors": b"0", "outside.safetensors": b"1", "mtp.safetensors": b"2"}
 INDEX = {"model.safetensors.index.json": json.dumps({"weight_map": {name: name for name in SHARDS}}).encode()}
 PLAIN = {"head/model.safetensors": b"head", "config.json": CONFIG, "model.safetensors": b"body"}
@@ -29,6 +32,13 @@ OLD, NEW = "a" * 40, "b" * 40
 COMMITS = {
     "plain": {OLD: PLAIN | {"model.onnx": b"big"}, NEW: PLAIN | {"model.safetensors": b"newer"}},
     "sharded": {OLD: SHARDED | {"model-stale.safetensors": b"x", "consolidated.safetensors": b"x"}},
+    "drafting": {
+        OLD: {
+            "config.json": WITH_MTP,
+            "model.safetensors": save({"x": torch.ones(1)}),
+            "model_mtp.safetensors": save({"mtp.fc.weight": torch.ones(1)}),
+        }
+    },
     "torn": {OLD: {"config.json": CONFIG, **INDEX}},
     "huge": {OLD: {"config.json": CONFIG, "model.safetensors": HUGE}},
     "small": {OLD: {"config.json": CONFIG, "q4_k_m.gguf": b"x"}},
@@ -91,16 +101,17 @@ class Mirror(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def hub(tmp_path):
-    def ask(*settings, offline="0"):
+    def run(program, argument, offline="0"):
         variables = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_CACHE": str(tmp_path)}
-        command = [sys.executable, "-c", PROGRAM, json.dumps(settings)]
+        command = [sys.executable, "-c", program, argument]
         environment = os.environ | variables | {"HF_HUB_OFFLINE": offline}
         return subprocess.check_output(command, env=environment, text=True).splitlines()
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as server:
         server.branches = {"main": OLD, "v2": NEW}
         server.pushed = {}  # branches that move once a config has been downloaded
-        server.ask = ask
+        server.run = run
+        server.ask = lambda *settings, **options: run(PROGRAM, json.dumps(settings), **options)
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()
@@ -146,6 +157,14 @@ def test_a_push_during_or_after_the_start_changes_nothing(hub):
     assert started.startswith(OLD) and held(started) == PLAIN
     restarted, fresh = hub.ask({"model": "owner/plain", "revision": started.split()[0]}, {"model": "owner/plain"})
     assert restarted == started and fresh.startswith(NEW)
+
+
+def test_an_mtp_head_is_looked_for_with_no_weights_downloaded(hub, tmp_path):
+    command = (
+        "import sys; from coppice.pair import *; print(resolve(EngineConfig(model=sys.argv[1])).config.speculation)"
+    )
+    assert hub.run(command, "owner/drafting") == ["mtp"]
+    assert not list(tmp_path.rglob("*.safetensors"))
 
 
 def test_gguf_and_a_folders_revision_are_refused_by_name(tmp_path):

@@ -62,6 +62,12 @@ def test_a_release_that_left_out_its_mtp_head_is_told_what_to_set(hybrid, tmp_pa
         check_weights(resolve(hybrid.config(model=str(folder), speculation=speculation)))
 
 
+def test_an_index_that_one_file_overrides_has_no_say_in_that(hybrid, tmp_path):
+    folder = edited(hybrid.folder, tmp_path / "m", mtp_num_hidden_layers=1)
+    (folder / "model.safetensors.index.json").write_text('{"weight_map": {"mtp.fc.weight": "gone.safetensors"}}')
+    assert resolve(hybrid.config(model=str(folder), drafter=None)).config.speculation == "copy"
+
+
 def test_copies_take_next_to_no_memory():
     settings = {"model": str(PRESETS / "qwen3-8b"), "hf_overrides": {"num_hidden_layers": 2}}
     copies, plain = (Fit(resolve(EngineConfig(**settings, speculation=way)), [A6000]) for way in ("tree", "off"))
