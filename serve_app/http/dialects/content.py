@@ -4,6 +4,7 @@ Clients send their whole history again in each turn, so a refusal of any of it w
 the model cannot read is therefore refused only in a new question, and elsewhere becomes a sentence that says so.
 """
 
+import codecs
 import json
 import mimetypes
 import re
@@ -22,6 +23,7 @@ from ..chat.conversation import new_question
 
 _TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
 _IMAGE_TYPES = ("image_url", "input_image", "image")  # in chat completions, Responses and Messages
+_HOST_NAME_CODECS = ("punycode", "idna")  # Python takes them as charsets, and they take quadratic time
 _TEXT_MEDIA = re.compile(r"text/|application/([\w.-]+\+)?(json|xml|(x-)?(yaml|toml|sh|javascript|ndjson))\b", re.I)
 
 
@@ -83,7 +85,9 @@ def _file_content(url: str) -> list[Piece] | None:
         return None
     try:
         with DataHandler().data_open(Request(url)) as file:
-            return [file.read().decode(file.headers.get_content_charset("utf-8-sig"), "replace")]
+            data = file.read()
+        charset = codecs.lookup(file.headers.get_content_charset() or json.detect_encoding(data)).name
+        return None if charset in _HOST_NAME_CODECS else [data.decode(charset, "replace")]
     except (ValueError, LookupError):
         return None
 

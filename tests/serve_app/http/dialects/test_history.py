@@ -56,12 +56,17 @@ def test_a_text_document_is_shown_and_any_other_is_named(send, script, route):
         ("text/plain", "utf-8-sig"),
         ("application/json", "utf-8"),
         ("text/csv;charset=utf-16", "utf-16"),
+        ("text/plain", "utf-16"),  # as Windows PowerShell saves it
     ):
         part = document(route, media_type, base64.b64encode(TEXT.encode(encoding)).decode())
         send(route, **{key: [{"role": "user", "content": [part]}]})
         assert f"Document: notes\n{TEXT}" in script.prompt
 
-    for part, name in ((document(route, "application/pdf", PDF), "(notes)"), ({"type": "input_audio"}, "input_audio")):
+    for part, name in (
+        (document(route, "application/pdf", PDF), "(notes)"),
+        (document(route, "text/plain;charset=punycode", PDF), "(notes)"),
+        ({"type": "input_audio"}, "input_audio"),
+    ):
         shown = {"role": "user", "content": [part]}
         for history in (
             [ASKED, result(route, [part])],
