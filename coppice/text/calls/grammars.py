@@ -10,6 +10,7 @@ from ...grammar.judge import MOST_GRAMMAR_CHARACTERS, TOO_LONG
 from ..messages import Schema, Tool
 from .schemas import enforceable
 
+ANSWER_LAYOUT = {"whitespace_pattern": r"[ \t]|\n[ \t]{0,40}"}  # bounded, so that a model cannot idle in it
 _CALL_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 ANY = "/(?s:.*)/"
 _DEFINITION = re.compile(r"#/(\$defs|definitions)/([^/~%]+)(?:/|$)")  # with no escapes in its name
@@ -92,17 +93,17 @@ class Grammar:
         token = self._added_id(text)
         return quoted(text) if token is None else f"<[{token}]>"
 
-    def arguments(self, tool: Tool) -> str:
+    def arguments(self, tool: Tool, layout: dict[str, Any] = _CALL_LAYOUT) -> str:
         """All of a call's, as one JSON object."""
         closed = {"additionalProperties": False} if "properties" in tool.parameters else {}
-        return self._json(tool, {"type": "object"} | closed | tool.parameters)
+        return self._json(tool, {"type": "object"} | closed | tool.parameters, layout)
 
     def value(self, tool: Tool, part: Schema) -> str:
         """JSON that fits a part of the tool's schema."""
-        return self._json(tool, _standing_alone(tool.parameters, part))
+        return self._json(tool, _standing_alone(tool.parameters, part), _CALL_LAYOUT)
 
-    def _json(self, tool: Tool, schema: Schema) -> str:
-        return self.rule(json_rule(schema, _CALL_LAYOUT | {"lenient": not tool.strict}))
+    def _json(self, tool: Tool, schema: Schema, layout: dict[str, Any]) -> str:
+        return self.rule(json_rule(schema, layout | {"lenient": not tool.strict}))
 
     def after_text(self, opening: str, rest: str, *other_marks: str) -> str:
         """Any text that holds no mark, and then perhaps the `opening` mark and the `rest`."""

@@ -7,13 +7,12 @@ from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from coppice import RequestError
-from coppice.text.calls.grammars import json_rule, quoted
+from coppice.text.calls.grammars import ANSWER_LAYOUT, json_rule, quoted
 from coppice.text.calls.values import Values
 from coppice.text.messages import Schema, Tool
 
 from .conversation import AnswerForm
 
-_LAYOUT = {"whitespace_pattern": r"[ \t]|\n[ \t]{0,40}"}  # bounded, so that a model cannot idle in it
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
 # GBNF is converted in this process, before any trial, in a time that can grow with its rules times its characters.
 MOST_GBNF_CHARACTERS = 2**17
@@ -25,7 +24,7 @@ def as_json(schema: Schema, field: str) -> AnswerForm:
         return Values(Tool(field, None, schema)).without_repeats(text)
 
     has_sets = '"uniqueItems": true' in json.dumps(schema)
-    return AnswerForm(json_rule(schema, _LAYOUT), field, without_repeats if has_sets else None)
+    return AnswerForm(json_rule(schema, ANSWER_LAYOUT), field, without_repeats if has_sets else None)
 
 
 def as_choice(choices: list[str], field: str) -> AnswerForm:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...messages import Message, Tool
-from ..grammars import ANY, Grammar, quoted
+from ..grammars import ANSWER_LAYOUT, ANY, Grammar, quoted
 from ..json_form import JsonForm
 from ..reader import Reading
 
@@ -52,14 +52,21 @@ class LlamaForm(JsonForm):
         return json.dumps({"name": name, "parameters": arguments}, ensure_ascii=False)
 
     @classmethod
-    def after_opening(cls, grammar: Grammar, tools: Sequence[Tool], several: bool) -> str:
-        """The model is taught one call at a time."""
+    def calls(cls, grammar: Grammar, tools: Sequence[Tool], several: bool) -> str:
+        """The model is taught one call at a time.
+
+        An answer in JSON may begin just as a call does, and llguidance never goes back within a lexeme. So a call has
+        the same lexemes as such an answer, or one would shut the other out.
+        """
+
+        def key(name: str) -> str:
+            return f'{quoted(quoted(name))} ":" " "?'
 
         def call(tool: Tool) -> str:
-            head = f'{quoted(tool.name)}, "parameters": '
-            return f'{quoted(head)} {grammar.arguments(tool)} "}}"'
+            arguments = grammar.arguments(tool, ANSWER_LAYOUT)
+            return f'{quoted(quoted(tool.name))} "," " "? {key("parameters")} {arguments} "}}"'
 
-        return grammar.rule(" | ".join(map(call, tools)))
+        return f'"{{" {key("name")} {grammar.rule(" | ".join(map(call, tools)))}'
 
     @classmethod
     def after_text(cls, grammar: Grammar, tools: Sequence[Tool], several: bool) -> str:

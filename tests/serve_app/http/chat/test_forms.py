@@ -135,6 +135,16 @@ def test_tool_choice_allows_just_what_it_asks_for(chat):
     assert not chat.answer(one, runs=(1,), tool_choice="none", **TOOLS, **OFF).calls
 
 
+@on()
+@pytest.mark.parametrize("answer", [{"city": "a"}, {"name": "save", "age": "a"}])
+def test_with_a_response_format_the_answer_is_that_or_a_call(chat, answer):
+    schema = {"properties": {key: {"type": "string"} for key in answer}, "additionalProperties": False}
+    form = {"type": "json_schema", "json_schema": {"schema": schema | {"type": "object"}}}
+    texts = json.dumps(answer), call(chat.form), call(chat.form, {"path": 1}), '{"other": 1}'
+    assert [chat.allows(text, response_format=form, **TOOLS, **OFF) for text in texts] == [True, True, False, False]
+    assert all(chat.allows(text, response_format={"type": "json_object"}, **TOOLS, **OFF) for text in texts[:2])
+
+
 @on("kimi", "llama")
 def test_whatever_a_required_call_allows_is_parsed_to_valid_arguments(chat):
     fields = {"text": {"type": "string", "maxLength": 5}, "flag": {"type": "boolean"}}
