@@ -40,7 +40,8 @@ class LlamaForm(JsonForm):
             if message["role"] != "tool":
                 done += reversed(waiting)
                 calls = message.get("tool_calls", ())
-                waiting = [message | {"tool_calls": [call]} for call in reversed(calls)]
+                waiting = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in reversed(calls[1:])]
+                waiting += [message | {"tool_calls": calls[:1]}] if calls else []
             if waiting and message["role"] == "tool":
                 done.append(waiting.pop())
             if "tool_calls" not in message:

@@ -100,6 +100,12 @@ def test_past_calls_are_shown_as_the_model_wrote_them(chat):
     assert places == sorted(places)
 
 
+def test_llamas_words_are_not_repeated_with_each_of_its_calls():
+    made, *results = answered("x", "y")
+    shown = FORMS["llama"].history([made | {"content": "Both."}, *reversed(results)])
+    assert [message["content"] for message in shown] == ["Both.", "saved x", "", "saved y"]
+
+
 @on("SmolLM3")
 def test_smollm3s_tool_loop_has_transformers_tokens_with_the_call_as_text(chat):
     """Its template drops `tool_calls`. Shown a result with no call, the model sets out to call again."""
