@@ -23,6 +23,9 @@ from typing import Any, NamedTuple
 
 _Fault = Callable[[str | None], str | None]
 _MASKS = 64
+# llguidance keeps an item for each way in which the text may go on, and by default allows fewer than a request's tools.
+# An optional property takes four. A mask's time grows with their square, and holds up the whole batch.
+_MOST_PARSER_ITEMS = 4096
 _PUNCTUATION = b'"{}[],:<\n'  # random tokens alone would never leave a JSON string
 
 
@@ -65,9 +68,9 @@ def _within(seconds: float, stack_bytes: int, work: Callable[[], Any]) -> Any:
 
 
 def compile_grammar(tokens: Any, grammar: str) -> Any:
-    from llguidance import LLMatcher
+    from llguidance import LLMatcher, LLParserLimits
 
-    matcher = LLMatcher(tokens, grammar, log_level=0)
+    matcher = LLMatcher(tokens, grammar, log_level=0, limits=LLParserLimits(max_items_in_row=_MOST_PARSER_ITEMS))
     matcher.compute_bitmask()  # the first mask is the dearest, and a grammar that allows nothing fails only here
     return matcher
 

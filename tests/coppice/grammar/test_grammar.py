@@ -119,6 +119,20 @@ def test_a_grammar_is_refused_at_each_limit_of_its_trial(model, limit):
     assert fault(TrialLimits()) is None and "too complex" in fault(TrialLimits(**limit))
 
 
+@pytest.mark.parametrize("kind", ["forms", "optional properties"])
+def test_a_wide_schema_can_be_followed_to_its_end(model, kind):
+    def closed(names, **more):
+        properties = {name: {"type": "integer"} for name in names}
+        return {"type": "object", "properties": properties, "additionalProperties": False, **more}
+
+    if kind == "forms":
+        schema = {"anyOf": [closed([f"p{i}"], required=[f"p{i}"]) for i in range(4000)]}
+    else:
+        schema = closed(f"p{i}" for i in range(1000))
+    constraint = Constraint(vocabulary(str(model.folder), VOCABULARY, (EOS,)), json_grammar(schema), None, None)
+    assert constraint.advance([*TOKENIZER.encode('{"p900":1}').ids, EOS])
+
+
 def test_the_trial_process_is_started_again_if_it_dies(model):
     judge = Judge(model.folder / "tokenizer.json", VOCABULARY, (EOS,), TrialLimits())
     assert judge.fault('start: "a"').result() is None

@@ -8,8 +8,12 @@ import numpy as np
 import pytest
 from transformers import TokenizersBackend
 
+from coppice.grammar import Constraint, vocabulary
 from coppice.text.calls.forms import FORMS
+from coppice.text.calls.grammars import Grammar
+from coppice.text.messages import Tool
 from coppice.weights.hub import fetch
+from serve_app.http.limits import MOST_TOOLS
 from tests.checkpoints import ROOT, shared
 from tests.scripted import (
     ARGUMENTS,
@@ -20,6 +24,8 @@ from tests.scripted import (
     MESSAGES,
     RESPONSES,
     SAVE,
+    SMOL,
+    VOCABULARY,
     call,
     kimi_calls,
     serving,
@@ -139,6 +145,17 @@ def test_tool_choice_allows_just_what_it_asks_for(chat):
         assert [name for name, text in texts.items() if chat.allows(text, **TOOLS | fields, **OFF)] == wanted.split()
     assert chat.allows(two_calls(chat.form), **TOOLS, **OFF, tool_choice="required") == (chat.form != "llama")
     assert not chat.answer(one, runs=(1,), tool_choice="none", **TOOLS, **OFF).calls
+
+
+@pytest.mark.parametrize("form", list(FORMS))
+def test_as_many_tools_as_a_request_may_have_can_be_called(form):
+    tools = [Tool(f"t{number}", None, {"properties": {}}) for number in range(MOST_TOOLS - 1)]
+    grammar = Grammar(lambda _: None)
+    calls = FORMS[form].after_text(grammar, [*tools, Tool.from_function(SAVE)], several=True)
+    tokens = vocabulary(SMOL, VOCABULARY, (EOS,))
+    for text, is_allowed in ((call(form), True), (call(form, {"path": 1}), False)):
+        constraint = Constraint(tokens, grammar.text([calls]), None, None)
+        assert constraint.advance([*tokens.tokenize_str(text), EOS]) == is_allowed
 
 
 @on()
