@@ -180,9 +180,11 @@ class Engine:
         if len(self._drafted) >= _ROUNDS_TO_JUDGE:
             mean = sum(self._drafted) / len(self._drafted)
             self._drafted = None
-            if mean < USELESS_BELOW and self._executor.pair.config.load_format != "dummy":
+            config = self._executor.pair.config
+            if mean < USELESS_BELOW and config.load_format != "dummy":
                 log.warning(
                     "the drafter gives only %.2f tokens a round, so it is probably not this model's or has wrong taps; "
-                    "the text is unaffected. Run `coppice doctor` with the same --model and --drafter",
+                    "the text is unaffected. Run `coppice doctor` with the same --model and --drafter%s",
                     mean,
+                    ". If that finds no fault, try without drafter_head" if config.drafter_head else "",
                 )

@@ -97,7 +97,7 @@ def test_copies_that_seldom_help_are_not_taken_for_a_wrong_drafter(hybrid, caplo
 
 def test_a_useless_drafter_is_reported_once(hybrid, caplog):
     list(generate(hybrid.engine(tree_nodes=2), [PROMPT] * 4, SamplingParams(max_tokens=60), 4))
-    assert caplog.text.count("coppice doctor") == 1
+    assert caplog.text.count("coppice doctor") == 1 and "drafter_head" not in caplog.text
     caplog.clear()
     wanted, _ = by_hand(hybrid.oracle, SamplingParams())
     list(

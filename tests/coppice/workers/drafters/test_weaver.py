@@ -126,6 +126,12 @@ def test_the_text_is_unchanged_and_a_prefix_hit_drafts_the_same(hybrid, settings
     assert cold.rounds == warm.rounds or "copy_drafts" in settings
 
 
+def test_useless_drafts_are_not_blamed_on_the_drafter_alone(hybrid, caplog):
+    engine = hybrid.engine(drafter_head=str(HEADS / "learnt"), tree_nodes=2)
+    list(generate(engine, [PROMPT[:9]] * 4, SamplingParams(max_tokens=20), 4))
+    assert "try without drafter_head" in caplog.text
+
+
 def test_sequences_drafted_together_get_the_trees_that_they_get_alone(hybrid):
     engine = hybrid.engine(drafter_head=str(HEADS / "rotary"), tree_nodes=24, enable_prefix_caching=False)
     prompts, sampling = [random_prompt(9), random_prompt(40), random_prompt(3)], SamplingParams(max_tokens=12)
