@@ -35,16 +35,22 @@ def _call(call: Any, fallback_id: str) -> dict[str, Any]:
     return {"id": call.get("id") or fallback_id, "type": "function", "function": named}
 
 
-def _is_text_part(part: Any) -> bool:
-    return isinstance(part, dict) and isinstance(part.get("text"), str)
+def _text(part: Any) -> str:
+    if isinstance(part, dict) and isinstance(part.get("text"), str):
+        return part["text"]
+    kind = part.get("type") if isinstance(part, dict) else type(part).__name__
+    raise ValueError(
+        f"its content has a part of type {kind!r:.80}, and only text parts are read; give calls as `tool_calls`, "
+        "results as turns of role `tool` and reasoning as `reasoning_content`, and remove any other part"
+    )
 
 
 def _content(content: Any) -> str:
     if isinstance(content, str):
         return content
-    if isinstance(content, list) and all(map(_is_text_part, content)):
-        return "\n".join(part["text"] for part in content)
-    raise ValueError("its content must be a string or a list of text parts")
+    if not isinstance(content, list):
+        raise ValueError("its content must be a string or a list of text parts")
+    return "\n".join(map(_text, content))
 
 
 def _message(turn: Any, number: int) -> Message:
@@ -93,6 +99,8 @@ def _tool(tool: Any) -> dict[str, Any]:
     function = tool.get("function", tool) if isinstance(tool, dict) else None
     if not (isinstance(function, dict) and "name" in function):
         raise ValueError("tools must be a list of functions, each with a name")
+    if "input_schema" in function:  # Anthropic's name for them
+        function = {"parameters": function["input_schema"]} | function
     return {"type": "function", "function": function}
 
 
