@@ -99,8 +99,7 @@ def _tool(tool: Any) -> dict[str, Any]:
     function = tool.get("function", tool) if isinstance(tool, dict) else None
     if not (isinstance(function, dict) and "name" in function):
         raise ValueError("tools must be a list of functions, each with a name")
-    if "input_schema" in function:  # Anthropic's name for them
-        function = {"parameters": function["input_schema"]} | function
+    function = {"parameters" if key == "input_schema" else key: value for key, value in function.items()}  # Anthropic's
     return {"type": "function", "function": function}
 
 
