@@ -99,7 +99,8 @@ def _tool(tool: Any) -> dict[str, Any]:
     function = tool.get("function", tool) if isinstance(tool, dict) else None
     if not (isinstance(function, dict) and "name" in function):
         raise ValueError("tools must be a list of functions, each with a name")
-    function = {"parameters" if key == "input_schema" else key: value for key, value in function.items()}  # Anthropic's
+    if schema := function.pop("input_schema", None):  # Anthropic's name for the parameters
+        function["parameters"] = function.get("parameters") or schema
     return {"type": "function", "function": function}
 
 

@@ -52,6 +52,7 @@ def test_every_form_encoding_and_line_end_gives_the_same_tokens(tmp_path, name):
         ("p.json", '["a", "b", {"text": "c"}]', "line 1, record 3: give an object"),
         ("p.json", '[\n"a",\n{"conversations": [{"from": "me", "value": "b"}]}]', "line 3: turn 1: from is 'me'"),
         ("p.json", '{"messages": [{"role": "user"}]}', "line 1: turn 1: its content"),
+        ("p.json", '{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', "text parts"),
         ("p.json", '{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', "'image_url'.*remove"),
         ("p.json", '{"messages": [{"role": "assistant", "content": [{"type": "tool_use"}]}]}', "use'.*`tool_calls`"),
         ("p.json", '{"messages": [{"role": "assistant", "content": "a"}]}', "no turn to answer"),
@@ -101,9 +102,11 @@ def test_a_logged_conversation_keeps_its_turns_and_tools_in_either_spelling(tmp_
         assert tokenizer().decode(record.encode(lambda: tokenizer(template))) == "read|Be brief.|Read a.|a|7"
 
 
-def test_a_tool_keeps_its_parameters_under_anthropics_name(tmp_path):
+@pytest.mark.parametrize("name", ["parameters", "input_schema"])
+@pytest.mark.parametrize("others", [{}, {"parameters": None, "input_schema": None}], ids=["alone", "beside a null"])
+def test_a_tool_keeps_its_parameters_under_either_name(tmp_path, name, others):
     schema = {"type": "object", "properties": {"path": {"type": "string"}}}
-    chat = {"messages": [{"role": "user", "content": "a"}], "tools": [{"name": "read", "input_schema": schema}]}
+    chat = {"messages": [{"role": "user", "content": "a"}], "tools": [others | {"name": "read", name: schema}]}
     (tmp_path / "p").write_text(json.dumps(chat))
     (record,) = read_records(tmp_path / "p")
     template = "{{ tools[0].function.parameters | tojson }}"
